@@ -1,0 +1,581 @@
+/* SPDX-License-Identifier: GPL-2.0 WITH Linux-syscall-note */
+/*
+ * The interface of /dev/rv: RDMA writes over connections that the ranks of a
+ * job share, and a cache of memory registrations. docs/abi.md describes what
+ * each command does and how it fails.
+ *
+ * No structure here has implicit padding. Members called pad* or resv* are
+ * ignored on input and zero on output; those called reserved or flags must be
+ * zero on input.
+ *
+ * Most read-write commands take a union of "in" and "out". Success overwrites
+ * the start of the input with the output, and failure writes nothing.
+ */
+#ifndef _UAPI_RDMA_RV_USER_IOCTLS_H
+#define _UAPI_RDMA_RV_USER_IOCTLS_H
+
+#include <linux/ioctl.h>
+#include <linux/types.h>
+#include <rdma/ib_user_sa.h>
+#include <rdma/ib_user_verbs.h>
+
+#define RV_FILE_NAME "/dev/rv"
+
+#define RV_ABI_VER_MAJOR 1
+#define RV_ABI_VER_MINOR 6
+
+#define RV_ABI_VERSION(major, minor) (((major) << 16) + (minor))
+#define RV_ABI_VERSION_CURRENT RV_ABI_VERSION(RV_ABI_VER_MAJOR, RV_ABI_VER_MINOR)
+
+/* Libfabric up to 2.3 tests for these to learn which revisions it can use. */
+#define RV_ABI_VER_MAJOR_1 1
+#define RV_ABI_VER_MINOR_1 1
+#define RV_ABI_VER_MINOR_2 2
+#define RV_ABI_VER_MINOR_3 3
+#define RV_ABI_VER_MINOR_4 4
+#define RV_ABI_VER_MINOR_5 5
+
+/* Versions and capabilities */
+
+#define RV_CAP_USER_MR		(1ULL << 0)	/* MRs in the caller's own PD */
+#define RV_CAP_EVICT		(1ULL << 1)	/* RV_IOCTL_EVICT */
+/* Extensions that Intel's module lacks. Its GPU builds use bits 61 to 63. */
+#define RV_CAP_POST_BATCH	(1ULL << 32)	/* RV_IOCTL_POST_BATCH */
+#define RV_CAP_POLL		(1ULL << 33)	/* poll(2) and epoll(7) */
+#define RV_CAP_CONN_RELEASE	(1ULL << 34)	/* RV_IOCTL_CONN_RELEASE */
+#define RV_CAP_STATUS		(1ULL << 35)	/* RV_IOCTL_STATUS */
+
+struct rv_capability_params {
+	__u16 major_rev;	/* in: the caller's version; out: the module's */
+	__u16 minor_rev;
+	__u32 pad;		/* handed back unchanged */
+	__u64 capability;	/* out: RV_CAP_* */
+	__u64 resv2[6];		/* handed back unchanged */
+};
+
+/* Attaching a file to a device */
+
+#define RV_RDMA_MODE_USER	0	/* cache MRs of the caller's PD, no more */
+#define RV_RDMA_MODE_KERNEL	1	/* also join a job and post writes */
+#define RV_RDMA_MODE_MAX	1
+#define RV_RDMA_MODE_MASK	1
+#define RV_RDMA_MODE_UPSIZE_CPU	0x20	/* flag: take the larger default cache */
+
+#define RV_MAX_DEV_NAME_LEN	64	/* with the NUL */
+#define RV_MAX_NUM_CONN		16
+#define RV_MAX_INDEX_BITS	12
+#define RV_MAX_JOB_KEY_LEN	16
+#define RV_MAX_CQ_ENTRIES	10000
+
+/* The input of ABI 1.6. Members from port_num on are for KERNEL mode. */
+struct rv_attach_params_in {
+	char dev_name[RV_MAX_DEV_NAME_LEN];
+	__u32 mr_cache_size;	/* MiB; 0 for the default */
+	__u8 rdma_mode;		/* RV_RDMA_MODE_* */
+	__u8 port_num;		/* from 1 */
+	__u8 num_conn;		/* lanes per connection; 0 for the default */
+	__u8 resv1;
+	__u32 loc_addr;		/* picks client or server where there is no GRH */
+	__u8 index_bits;	/* top bits of immediate data that hold rv_index */
+	__u8 resv2;
+	__u16 loc_gid_index;
+	__u8 loc_gid[16];	/* must be the GID at loc_gid_index */
+	__u8 job_key[RV_MAX_JOB_KEY_LEN];
+	__u8 job_key_len;
+	__u8 resv3[3];
+	__u32 pad;
+	__u64 service_id;	/* host order; 0 for the default */
+	__u64 context;		/* unused */
+	__u32 cq_entries;	/* slots in the event ring; 0 for no ring */
+	__u32 q_depth;		/* writes per connection; 0 for the default */
+	__u32 reconnect_timeout; /* seconds; 0 for no recovery */
+	__u32 hb_interval;	/* milliseconds; 0 for no heartbeats */
+	__u32 fr_page_list_len;	/* pages per pooled MR; 0 for the default */
+	__u32 resv4;
+};
+
+/* The input up to ABI 1.5: the same, without fr_page_list_len. */
+struct rv_attach_params_in_r5 {
+	char dev_name[RV_MAX_DEV_NAME_LEN];
+	__u32 mr_cache_size;
+	__u8 rdma_mode;
+	__u8 port_num;
+	__u8 num_conn;
+	__u8 resv1;
+	__u32 loc_addr;
+	__u8 index_bits;
+	__u8 resv2;
+	__u16 loc_gid_index;
+	__u8 loc_gid[16];
+	__u8 job_key[RV_MAX_JOB_KEY_LEN];
+	__u8 job_key_len;
+	__u8 resv3[3];
+	__u32 pad;
+	__u64 service_id;
+	__u64 context;
+	__u32 cq_entries;
+	__u32 q_depth;
+	__u32 reconnect_timeout;
+	__u32 hb_interval;
+};
+
+struct rv_attach_params_out {
+	__u32 rv_index;		/* within the job; 0xffff in USER mode */
+	__u32 mr_cache_size;	/* this and the next two: the values in force */
+	__u32 q_depth;
+	__u32 reconnect_timeout;
+	__u64 max_fmr_size;	/* largest kernel MR; stored from ABI 1.4 on */
+};
+
+struct rv_attach_params {
+	union {
+		struct rv_attach_params_in in;
+		struct rv_attach_params_out out;
+	};
+};
+
+struct rv_attach_params_r5 {
+	union {
+		struct rv_attach_params_in_r5 in;
+		struct rv_attach_params_out out;
+	};
+};
+
+/* The registration cache */
+
+/* Joins the verbs access bits to ask for an MR in the job's PD. */
+#define IBV_ACCESS_KERNEL 0x80000000
+
+/* ibv_pd_handle, cmd_fd_int, ulen and udata are for user MRs. */
+struct rv_mem_params_in {
+	__u32 ibv_pd_handle;	/* uverbs handle of the PD */
+	__u32 cmd_fd_int;	/* uverbs command descriptor that owns it */
+	__u64 addr;
+	__u64 length;
+	__u32 access;
+	__u32 pad;
+	__u64 ulen;		/* bytes at udata */
+	void *udata;		/* private input for the device's driver */
+	__u64 pad2;
+	__u64 pad3;
+};
+
+/* ABI 1.2 to 1.4 */
+struct rv_mem_params_in_r4 {
+	__u32 ibv_pd_handle;
+	__u32 cmd_fd_int;
+	__u64 addr;
+	__u64 length;
+	__u32 access;
+	__u32 pad;
+	__u64 ulen;
+	void *udata;
+	__u64 pad2;
+};
+
+/* ABI 1.1 */
+struct rv_mem_params_in_r1 {
+	__u32 ibv_pd_handle;
+	__u32 cmd_fd_int;
+	__u64 addr;
+	__u64 length;
+	__u32 access;
+	__u32 pad;
+	__u64 ulen;
+	void *udata;
+};
+
+struct rv_mem_params_out {
+	__u64 mr_handle;	/* the same for every hit on a cache entry */
+	__u64 iova;		/* where the NIC sees the byte at addr */
+	__u32 lkey;
+	__u32 rkey;
+};
+
+struct rv_mem_params {
+	union {
+		struct rv_mem_params_in in;
+		struct rv_mem_params_out out;
+	};
+};
+
+struct rv_mem_params_r4 {
+	union {
+		struct rv_mem_params_in_r4 in;
+		struct rv_mem_params_out out;
+	};
+};
+
+struct rv_mem_params_r1 {
+	union {
+		struct rv_mem_params_in_r1 in;
+		struct rv_mem_params_out out;
+	};
+};
+
+/* addr, length and access repeat what RV_IOCTL_REG_MEM was given. */
+struct rv_dereg_params_in {
+	__u64 mr_handle;
+	__u64 addr;
+	__u64 length;
+	__u32 access;
+	__u32 resv;
+};
+
+#define RV_EVICT_TYPE_SEARCH_EXACT	1	/* one entry that holds the range */
+#define RV_EVICT_TYPE_SEARCH_RANGE	2	/* all entries that overlap it */
+#define RV_EVICT_TYPE_AMOUNT		3	/* the longest idle */
+
+struct rv_evict_search {
+	__u64 addr;
+	__u64 length;
+	__u32 access;		/* RV_EVICT_TYPE_SEARCH_EXACT only */
+	__u32 resv;
+};
+
+struct rv_evict_amount {
+	__u64 bytes;
+	__u32 count;
+	__u32 resv[3];
+};
+
+struct rv_evict_params_in {
+	__u8 type;		/* RV_EVICT_TYPE_* */
+	__u8 pad[7];
+	union {
+		struct rv_evict_search search;
+		struct rv_evict_amount amount;
+	};
+};
+
+struct rv_evict_params_out {
+	__u64 bytes;
+	__u32 count;
+	__u32 resv;
+};
+
+struct rv_evict_params {
+	union {
+		struct rv_evict_params_in in;
+		struct rv_evict_params_out out;
+	};
+};
+
+/* Each max_ member is the peak of the one that it is named after. */
+struct rv_cache_stats_params_out {
+	__u64 cache_size;	/* bytes in all entries */
+	__u64 max_cache_size;
+	__u32 limit_cache_size;	/* MiB */
+	__u32 count;		/* entries */
+	__u32 max_count;
+	__u32 inuse;		/* entries that have a reference */
+	__u32 max_inuse;
+	__u32 resv1;
+	__u64 inuse_bytes;
+	__u64 max_inuse_bytes;
+	__u32 max_refcount;	/* of any one entry, writes included */
+	__u32 resv2;
+	__u64 hit;
+	__u64 miss;
+	__u64 full;		/* registrations refused for lack of room */
+	__u64 failed;		/* registrations that went wrong */
+	__u64 remove;		/* idle entries whose pages were replaced */
+	__u64 evict;
+};
+
+/* Connections. A connection is made of lanes, which member names call sconn. */
+
+struct rv_conn_create_params_in {
+	struct ib_uverbs_ah_attr ah;
+	__u32 rem_addr;		/* the peer's loc_addr */
+	__u32 resv;
+	__u64 context;		/* unused */
+};
+
+struct rv_conn_create_params_out {
+	__u64 handle;		/* for this file's later calls; never 0 */
+	__u64 conn_handle;	/* what the connection's events carry */
+};
+
+struct rv_conn_create_params {
+	union {
+		struct rv_conn_create_params_in in;
+		struct rv_conn_create_params_out out;
+	};
+};
+
+struct rv_conn_connect_params_in {
+	__u64 handle;
+	struct ib_user_path_rec path;
+};
+
+struct rv_conn_connected_params_in {
+	__u64 handle;
+};
+
+struct rv_conn_get_conn_count_params_in {
+	__u64 handle;
+	__u8 index;		/* lane */
+	__u8 resv[7];
+};
+
+struct rv_conn_get_conn_count_params_out {
+	__u32 count;		/* times that the lane has become connected */
+};
+
+struct rv_conn_get_conn_count_params {
+	union {
+		struct rv_conn_get_conn_count_params_in in;
+		struct rv_conn_get_conn_count_params_out out;
+	};
+};
+
+struct rv_conn_release_params {
+	__u64 handle;
+	__u32 flags;
+	__u32 reserved;
+};
+
+#define RV_CONN_STATS_AGGREGATE 255
+
+#define RV_CONN_STAT_FLAG_SERVER	0x01	/* on any lane */
+#define RV_CONN_STAT_FLAG_CLIENT	0x02	/* on any lane */
+#define RV_CONN_STAT_FLAG_WAS_CONNECTED	0x04	/* on every lane */
+
+struct rv_conn_get_stats_params_in {
+	__u64 handle;		/* 0 for all of the file's connections */
+	__u8 index;		/* a lane, or RV_CONN_STATS_AGGREGATE */
+	__u8 resv[7];
+};
+
+/* Over several lanes, counts add up and times (microseconds) are the longest. */
+struct rv_conn_get_stats_params_out {
+	__u8 index;
+	__u8 flags;		/* RV_CONN_STAT_FLAG_* */
+	__u16 resv1;
+	__u32 num_conn;		/* lanes counted */
+
+	/* Events from the connection manager */
+	__u32 req_error;
+	__u32 req_recv;
+	__u32 rep_error;
+	__u32 rep_recv;
+	__u32 rtu_recv;
+	__u32 established;
+	__u32 dreq_error;
+	__u32 dreq_recv;
+	__u32 drep_recv;
+	__u32 timewait;
+	__u32 mra_recv;
+	__u32 rej_recv;
+	__u32 lap_error;
+	__u32 lap_recv;
+	__u32 apr_recv;
+	__u32 unexp_event;
+
+	/* Messages handed to it */
+	__u32 req_sent;
+	__u32 rep_sent;
+	__u32 rtu_sent;
+	__u32 rej_sent;
+	__u32 dreq_sent;
+	__u32 drep_sent;
+
+	/* The first connection, except that connected_time covers them all */
+	__u64 wait_time;
+	__u64 resolve_time;
+	__u64 connect_time;
+	__u64 connected_time;
+	__u32 resolve;
+	__u32 resolve_fail;
+
+	/* Recoveries */
+	__u32 conn_recovery;
+	__u32 resv2;
+	__u64 rewait_time;
+	__u64 reresolve_time;
+	__u64 reconnect_time;
+	__u64 max_rewait_time;
+	__u64 max_reresolve_time;
+	__u64 max_reconnect_time;
+	__u32 reresolve;
+	__u32 reresolve_fail;
+
+	/* Writes */
+	__u64 post_write;
+	__u64 post_write_fail;
+	__u64 post_write_bytes;
+	__u32 outstand_send_write;
+	__u32 resv3;
+	__u64 send_write_cqe;
+	__u64 send_write_cqe_fail;
+	__u64 recv_write_cqe;
+	__u64 recv_write_bytes;
+	__u64 recv_cqe_fail;
+
+	/* Heartbeats */
+	__u64 post_hb;
+	__u64 post_hb_fail;
+	__u64 send_hb_cqe;
+	__u64 send_hb_cqe_fail;
+	__u64 recv_hb_cqe;
+};
+
+struct rv_conn_get_stats_params {
+	union {
+		struct rv_conn_get_stats_params_in in;
+		struct rv_conn_get_stats_params_out out;
+	};
+};
+
+/* Writes */
+
+struct rv_post_write_params_in {
+	__u64 handle;		/* the connection */
+	__u64 loc_addr;		/* the source: a virtual address, not an iova */
+	__u64 loc_mr_handle;
+	__u64 loc_mr_addr;	/* this and the next two: as given to REG_MEM */
+	__u64 loc_mr_length;
+	__u32 loc_mr_access;
+	__u32 rkey;
+	__u64 rem_addr;		/* the destination: an iova of the peer */
+	__u64 length;
+	__u64 wr_id;		/* comes back in the event */
+	__u32 immed;		/* host order; the top bits are the peer's rv_index */
+	__u32 resv;
+};
+
+struct rv_post_write_params_out {
+	__u8 sconn_index;	/* the lane that took the write */
+	__u8 resv[3];
+	__u32 conn_count;	/* that lane's count at the time */
+};
+
+struct rv_post_write_params {
+	union {
+		struct rv_post_write_params_in in;
+		struct rv_post_write_params_out out;
+	};
+};
+
+#define RV_MAX_BATCH 1024
+
+struct rv_batch_write {
+	__u64 handle;
+	__u64 mr_handle;
+	__u64 loc_addr;
+	__u64 rem_addr;
+	__u64 wr_id;
+	__u32 length;
+	__u32 rkey;
+	__u32 immed;
+	__u32 flags;
+};
+
+struct rv_batch_result {
+	__u32 error;		/* a positive errno, for the first write refused */
+	__u32 sconn_index;
+	__u32 conn_count;
+	__u32 reserved;
+};
+
+/*
+ * As with sendmmsg(2), the call accepts some prefix of the writes and returns
+ * its length. It fails only if it accepts none.
+ */
+struct rv_post_batch_params {
+	__u64 writes;		/* address of struct rv_batch_write[count] */
+	__u64 results;		/* address of struct rv_batch_result[count] */
+	__u32 count;		/* 1 to RV_MAX_BATCH */
+	__u32 flags;
+};
+
+/* The event ring, which mmap(2) at offset 0 creates */
+
+#define RV_WC_RDMA_WRITE		0	/* one of our writes has ended */
+#define RV_WC_RECV_RDMA_WITH_IMM	1	/* a peer's write has arrived */
+
+struct rv_wc {
+	__u8 status;		/* enum ib_wc_status; 0 is success */
+	__u16 resv1;
+	__u32 imm_data;		/* receive events; host order */
+	__u8 pad1;
+	__u64 wr_id;		/* send events */
+	__u64 conn_handle;
+	__u32 byte_len;
+	__u32 resv2;
+	__u8 pad2[32];
+} __attribute__((packed));
+
+/* 65 bytes, not 64: no member of a slot in the ring is reliably aligned. */
+struct rv_event {
+	__u8 event_type;	/* RV_WC_* */
+	struct rv_wc wc;
+} __attribute__((packed));
+
+/*
+ * The indexes run from 0 to cq_entries - 1, and are equal when the ring is
+ * empty. Load tail with acquire ordering, and store head with release ordering.
+ * They are volatile because PSM3 polls them with plain accesses.
+ */
+struct rv_ring_header {
+	volatile __u32 head;	/* next slot to read; the process moves it */
+	volatile __u32 tail;	/* next slot to fill; the module moves it */
+	volatile __u64 overflow_cnt;	/* events lost */
+	__u64 pad[6];
+	struct rv_event entries[];
+};
+
+#define RV_RING_ALLOC_LEN(n) \
+	(sizeof(struct rv_ring_header) + sizeof(struct rv_event) * (n))
+
+/* Events stored in this file's ring */
+struct rv_event_stats_params_out {
+	__u64 send_write_cqe;
+	__u64 send_write_cqe_fail;
+	__u64 send_write_bytes;
+	__u64 recv_write_cqe;
+	__u64 recv_write_cqe_fail;
+	__u64 recv_write_bytes;
+};
+
+/* Commands. A suffix _Rn marks the form that was last used by ABI 1.n. */
+
+#define RV_MAGIC 0x1b	/* shared with the rest of RDMA */
+
+#define RV_IOCTL_ATTACH		_IOWR(RV_MAGIC, 0xf1, struct rv_attach_params)
+#define RV_IOCTL_ATTACH_R5	_IOWR(RV_MAGIC, 0xf1, struct rv_attach_params_r5)
+#define RV_IOCTL_REG_MEM	_IOWR(RV_MAGIC, 0xf3, struct rv_mem_params)
+#define RV_IOCTL_REG_MEM_R4	_IOWR(RV_MAGIC, 0xf3, struct rv_mem_params_r4)
+#define RV_IOCTL_REG_MEM_R1	_IOWR(RV_MAGIC, 0xf3, struct rv_mem_params_r1)
+#define RV_IOCTL_DEREG_MEM	_IOW(RV_MAGIC, 0xf4, struct rv_dereg_params_in)
+#define RV_IOCTL_EVICT		_IOWR(RV_MAGIC, 0xf6, struct rv_evict_params)
+#define RV_IOCTL_GET_CACHE_STATS \
+	_IOR(RV_MAGIC, 0xf7, struct rv_cache_stats_params_out)
+#define RV_IOCTL_CONN_CREATE \
+	_IOWR(RV_MAGIC, 0xf8, struct rv_conn_create_params)
+#define RV_IOCTL_CONN_CONNECT \
+	_IOW(RV_MAGIC, 0xf9, struct rv_conn_connect_params_in)
+/* Returns 1 once connected, and 0 before. */
+#define RV_IOCTL_CONN_CONNECTED \
+	_IOW(RV_MAGIC, 0xfa, struct rv_conn_connected_params_in)
+#define RV_IOCTL_POST_RDMA_WR_IMMED \
+	_IOWR(RV_MAGIC, 0xfb, struct rv_post_write_params)
+#define RV_IOCTL_CAPABILITY	_IOWR(RV_MAGIC, 0xfc, struct rv_capability_params)
+#define RV_IOCTL_QUERY_R2	_IOR(RV_MAGIC, 0xfc, struct rv_capability_params)
+#define RV_IOCTL_CONN_GET_STATS \
+	_IOWR(RV_MAGIC, 0xfd, struct rv_conn_get_stats_params)
+#define RV_IOCTL_GET_EVENT_STATS \
+	_IOR(RV_MAGIC, 0xfe, struct rv_event_stats_params_out)
+#define RV_IOCTL_CONN_GET_CONN_COUNT \
+	_IOWR(RV_MAGIC, 0xff, struct rv_conn_get_conn_count_params)
+
+/* Extensions: test the matching RV_CAP_* bit first. */
+#define RV_IOCTL_POST_BATCH	_IOW(RV_MAGIC, 0xd0, struct rv_post_batch_params)
+#define RV_IOCTL_CONN_RELEASE	_IOW(RV_MAGIC, 0xd1, struct rv_conn_release_params)
+
+/* The names that libfabric 1.18 and older use. */
+#define RV_IOCTL_QUERY		RV_IOCTL_QUERY_R2
+#define rv_query_params_out	rv_capability_params
+
+#endif /* _UAPI_RDMA_RV_USER_IOCTLS_H */
