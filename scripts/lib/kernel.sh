@@ -1,0 +1,108 @@
+# SPDX-License-Identifier: GPL-2.0
+# shellcheck shell=bash
+# The guests' kernels. Runs in the build root. A kernel's cache entry holds:
+#   build/    the tree to build modules against
+#   vmlinux   the image
+#   modules/  its /lib/modules directory
+#   release   its `uname -r`
+
+. "$CHECKOUT/scripts/lib/apt.sh"
+
+SERIES=${RV_KERNEL_SERIES:-7.3}
+PACKAGES=$CACHE/linux-$SERIES-packages
+
+# Part of each key. Raise one when its recipe starts to give a different result.
+STOCK_RECIPE=1
+DEBUG_RECIPE=1
+
+# Prints the release and package version of the newest signed kernel whose
+# source is on offer. The newest source is often ahead of the newest image.
+newest_kernel() {
+	local release version
+	for release in $(apt-cache pkgnames linux-binary- |
+		sed -En "s/^linux-binary-(${SERIES/./\\.}(\.[0-9]+)?\+deb[0-9.]+-amd64)$/\1/p" | sort -rV); do
+		for version in $(offered_versions "linux-headers-$release"); do
+			if grep -qxF "$version" <(offered_versions "linux-source-$SERIES") &&
+				grep -qxF "$version" <(offered_versions "linux-binary-$release"); then
+				echo "$release $version"
+				return
+			fi
+		done
+	done
+	die "$SUITE-backports has no signed Linux $SERIES with matching source; set RV_KERNEL_SERIES"
+}
+
+download_kernel() {
+	local dir=$1 newest release version package
+	fetch_package_lists deb "$SUITE-backports"
+	newest=$(newest_kernel)
+	read -r release version <<<"$newest"
+	cd "$dir" || return
+	for package in linux-{binary,modules,base,headers}-"$release" \
+		"linux-headers-${release%-amd64}-common" "linux-kbuild-${release%-amd64}" \
+		"linux-source-$SERIES"; do
+		apt-get download "$package=$version"
+	done
+	mkdir source
+	dpkg-deb --fsys-tarfile linux-source-*.deb | tar -xO --wildcards '*/linux-source-*.tar.xz' |
+		tar -xJ --no-same-owner --strip-components=1 -C source
+	rm linux-source-*.deb
+	echo "$release" >release
+	echo "$version" >version
+}
+
+build_stock_kernel() {
+	local dir=$1 release package headers
+	release=$(<"$PACKAGES/release")
+	for package in "$PACKAGES"/*.deb; do
+		dpkg-deb --extract "$package" "$dir"
+	done
+	ln -s usr/lib "$dir/lib"
+	headers=$dir/usr/src/linux-headers-$release
+	# The packages expect to be installed in /usr.
+	sed -i -E "s,([ =])/usr/src/,\1$dir/usr/src/,g" "$headers/Makefile"
+	"$CHECKOUT/scripts/rust-metadata" "$PACKAGES/source" "$headers" "$headers"
+	depmod --basedir "$dir" "$release"
+	# Unpacked here once, not by an emulated CPU at every boot.
+	"$PACKAGES/source/scripts/extract-vmlinux" "$dir/lib/modules/$release/vmlinuz" >"$dir/vmlinux"
+	ln -s "usr/src/linux-headers-$release" "$dir/build"
+	ln -s "usr/lib/modules/$release" "$dir/modules"
+	echo "$release" >"$dir/release"
+}
+
+build_debug_kernel() {
+	local dir=$1 fragment=$CHECKOUT/scripts/debug-kernel.config dropped
+	local make=(make -C "$PACKAGES/source" O="$dir/build" LLVM=1 -j"$(nproc)")
+	"${make[@]}" KCONFIG_ALLCONFIG="$fragment" allnoconfig
+	# Kconfig says nothing when an option's dependencies are missing.
+	if dropped=$(without_comments "$fragment" | grep -vxFf "$dir/build/.config"); then
+		die "Kconfig dropped: $dropped"
+	fi
+	"${make[@]}" vmlinux modules
+	cp "$dir/build/include/config/kernel.release" "$dir/release"
+	ln -s build/vmlinux "$dir/vmlinux"
+	mkdir "$dir/modules"
+	cp "$dir"/build/modules.{order,builtin,builtin.modinfo} "$dir/modules"
+}
+
+# need_kernel stock|debug: sets KERNEL to the cache entry, and KERNEL_MAKE to the
+# command that builds against it.
+need_kernel() {
+	local flavour=$1 key flags=()
+	cached "$PACKAGES" "fetching Linux $SERIES" download_kernel
+	case $flavour in
+	stock)
+		key=$STOCK_RECIPE$(package_versions rustc bindgen gcc)
+		;;
+	debug)
+		key=$DEBUG_RECIPE$(package_versions rustc bindgen clang)
+		key+=$(without_comments "$CHECKOUT/scripts/debug-kernel.config" | sort)
+		flags=(LLVM=1)
+		;;
+	*) die "no kernel is called '$flavour': choose stock or debug" ;;
+	esac
+	KERNEL=$CACHE/linux-$SERIES-$flavour-$(digest <<<"$(<"$PACKAGES/version") $key")
+	cached "$KERNEL" "building the $flavour kernel" "build_${flavour}_kernel"
+	# shellcheck disable=SC2034 # For the caller.
+	KERNEL_MAKE=(make -C "$KERNEL/build" "${flags[@]}")
+}
