@@ -19,10 +19,10 @@ build_module() {
 	local output=$OUT/module-${KERNEL##*/}
 	[[ $* != *CLIPPY=1* ]] || output+=-clippy
 	mkdir -p "$output"
-	locked "${OUT##*/}-${output##*/}" \
-		"${KERNEL_MAKE[@]}" --no-print-directory -j"$(nproc)" M="$CHECKOUT" MO="$output" "$@" modules
 	# shellcheck disable=SC2034 # For the caller.
 	MODULE=$output/rv.ko
+	locked "${OUT##*/}-${output##*/}" \
+		"${KERNEL_MAKE[@]}" --no-print-directory -j"$(nproc)" M="$CHECKOUT" MO="$output" "$@" modules
 }
 
 # workspace_cargo SUBCOMMAND ARGUMENT...
@@ -31,7 +31,7 @@ workspace_cargo() {
 }
 
 build_tools() {
-	workspace_cargo build --workspace --bins "${CARGO_PROFILE[@]}" "$@"
+	workspace_cargo build --workspace --bins "${CARGO_PROFILE[@]}"
 }
 
 lint_tools() {

@@ -41,16 +41,15 @@ mkdir -p "$OUT" "$CACHE"/{cargo,locks,logs}
 
 # locked NAME COMMAND...: runs COMMAND while no other run holds lock NAME.
 locked() {
-	local name=$1 lock
+	local name=$1
 	shift
-	{
-		if ! flock -n "$lock"; then
+	(
+		if ! flock -n 9; then
 			say "waiting for another run to finish $name"
-			flock "$lock"
+			flock 9
 		fi
 		"$@"
-	} {lock}>"$CACHE/locks/$name"
-	exec {lock}>&-
+	) 9>"$CACHE/locks/$name"
 }
 
 # with_progress WHAT LOG COMMAND...: runs a long step with its output in LOG,

@@ -1,0 +1,93 @@
+# SPDX-License-Identifier: GPL-2.0
+# shellcheck shell=bash
+# QEMU's command line. Uses the options of scripts/vm, and keeps its files in RUN.
+
+# /dev/kvm can also come from a software hypervisor, which runs only kernels
+# made for it at speed, so ask for the hardware too.
+kvm_works() {
+	[[ -z ${RV_NO_KVM:-} && -w /dev/kvm ]] && grep -qwE 'vmx|svm' /proc/cpuinfo
+}
+
+add_processor() {
+	if [[ $ICOUNT ]]; then
+		qemu+=(-accel tcg -cpu max -icount 'shift=0,sleep=off')
+	elif kvm_works; then
+		qemu+=(-accel kvm -accel tcg -cpu max)
+	else
+		qemu+=(-accel tcg -cpu max)
+	fi
+	qemu+=(-smp "$CPUS" -m "${RV_VM_MEMORY:-2G}")
+}
+
+add_kernel() {
+	local node=$1
+	# A kernel that is past saving ends QEMU at once. Stalls get a long limit,
+	# because an emulated CPU on a busy host has harmless short ones.
+	local options=(
+		console=ttyS0 loglevel=5 panic=-1 oops=panic hung_task_panic=1 net.ifnames=0
+		nosoftlockup rcupdate.rcu_cpu_stall_timeout=120 no_timer_check
+		"RV_NODE=$node" "${RV_KERNEL_OPTIONS:-}"
+	)
+	qemu+=(-kernel "$KERNEL/vmlinux" -initrd "$INITRAMFS" -append "${options[*]}")
+}
+
+# add_share TAG DIRECTORY on|off (read-only)
+add_share() {
+	qemu+=(
+		-fsdev "local,id=$1,path=${2//,/,,},readonly=$3,security_model=none,multidevs=remap"
+		-device "virtio-9p-pci,fsdev=$1,mount_tag=$1"
+	)
+}
+
+add_ports() {
+	local dir=$RUN/n$1 stream
+	qemu+=(
+		-serial "file:$dir/console"
+		-device 'virtio-serial-pci,max_ports=4,ioeventfd=off'
+		-chardev "pipe,id=control,path=$dir/control"
+		-device 'virtserialport,chardev=control,name=control'
+	)
+	for stream in stdout stderr; do
+		qemu+=(
+			-chardev "file,id=$stream,path=$dir/$stream,append=on"
+			-device "virtserialport,chardev=$stream,name=$stream"
+		)
+	done
+	if [[ $INTERACTIVE && $1 == 1 ]]; then
+		qemu+=(-chardev 'stdio,id=shell,signal=off' -device 'virtconsole,chardev=shell')
+	fi
+}
+
+# Each other guest has a socket to the first, which joins them in a hub.
+add_network() {
+	local node=$1 peer socket=addr.type=unix,addr.path=$RUN/wire
+	if ((node > 1)); then
+		qemu+=(-netdev "stream,id=eth0,server=off,reconnect-ms=100,$socket$node")
+	elif ((NODES == 2)); then
+		qemu+=(-netdev "stream,id=eth0,server=on,${socket}2")
+	else
+		qemu+=(-netdev 'hubport,id=eth0,hubid=0')
+		for ((peer = 2; peer <= NODES; peer++)); do
+			qemu+=(
+				-netdev "stream,id=wire$peer,server=on,$socket$peer"
+				-netdev "hubport,id=port$peer,hubid=0,netdev=wire$peer"
+			)
+		done
+	fi
+	qemu+=(-device "virtio-net-pci,netdev=eth0,romfile=,mac=52:54:00:00:00:$(printf %02x "$node")")
+}
+
+run_qemu() {
+	local node=$1
+	local qemu=(qemu-system-x86_64 -machine 'q35,sata=off,smbus=off' -nodefaults -display none -no-reboot)
+	add_processor
+	add_kernel "$node"
+	add_ports "$node"
+	add_network "$node"
+	add_share root "$ROOT" on
+	add_share cache "$CACHE" on
+	add_share checkout "$CHECKOUT" on
+	add_share run "$RUN/files" on
+	[[ -z $SHARE ]] || add_share share "$SHARE" off
+	"${qemu[@]}" -pidfile "$RUN/n$node/pid" 2>"$RUN/n$node/qemu.log"
+}
