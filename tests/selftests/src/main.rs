@@ -1,0 +1,19 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Kernel selftests of `/dev/rv`.
+//!
+//! `harness` chooses, runs and reports tests, `fixture` has what they share, and `cases` has the
+//! tests themselves.
+
+#![allow(dead_code, unused_imports, reason = "not every fixture has a user yet")]
+
+mod cases;
+mod fixture;
+mod harness;
+
+use clap::Parser;
+use std::process::ExitCode;
+
+fn main() -> ExitCode {
+    harness::run(&harness::Options::parse(), cases::SUITES)
+}

@@ -1,0 +1,126 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! One process's place in a job.
+
+use crate::{Config, Port, Result, error::Doing, raw, sys::*, write::InFlight};
+use slab::Slab;
+use std::{
+    os::fd::{AsFd, BorrowedFd},
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
+};
+
+/// An open `/dev/rv` that has joined a job, with its registration cache and its event ring.
+///
+/// Clones are the same endpoint, and threads may use it at once. It closes, which waits for its
+/// writes in flight, when the last clone, connection and registration have been dropped. A forked
+/// child must open its own.
+///
+/// Its descriptor can join an event loop: it is readable while there is an event to read.
+#[derive(Clone)]
+pub struct Endpoint(Arc<Shared>);
+
+struct Shared {
+    // Both the ring and the file hold the kernel's file open. They are dropped first, so that the
+    // writes have ended before `in_flight` frees their sources.
+    ring: raw::Ring,
+    file: raw::File,
+    /// Its lock also makes the holder the ring's one reader.
+    in_flight: Mutex<Slab<InFlight>>,
+    port: Port,
+    index_bits: u8,
+    capabilities: u64,
+    attached: rv_attach_params_out,
+}
+
+impl Endpoint {
+    /// Joins the job that `config` names on this port, or starts it.
+    pub fn open(port: &Port, config: &Config) -> Result<Self> {
+        let params = raw::attach_params(port, config).doing("use these settings")?;
+        let file = raw::File::open().doing("open /dev/rv")?;
+        let module = file.negotiate().or_else(|_| file.query_r2());
+        let module = module.doing("query the module")?;
+        let version = (module.major_rev, module.minor_rev);
+
+        let attached = if version >= (1, 6) {
+            file.attach(params)
+        } else {
+            file.attach_r5(params)
+        };
+        let mut attached = attached.doing("attach to the device")?;
+        if version < (1, 4) {
+            attached.max_fmr_size = 0;
+        }
+        Ok(Self(Arc::new(Shared {
+            ring: raw::Ring::map(&file, config.ring_slots).doing("map the event ring")?,
+            file,
+            in_flight: Mutex::default(),
+            port: port.clone(),
+            index_bits: config.index_bits,
+            capabilities: module.capability,
+            attached,
+        })))
+    }
+
+    /// The number that tells this endpoint from the job's others on its port.
+    pub fn rank(&self) -> u32 {
+        self.0.attached.rv_index
+    }
+
+    /// The port that it was opened on.
+    pub fn port(&self) -> &Port {
+        &self.0.port
+    }
+
+    /// The most bytes that one registration may cover, in whole pages, if the module says.
+    pub fn max_registration(&self) -> Option<u64> {
+        Some(self.0.attached.max_fmr_size).filter(|&size| size != 0)
+    }
+
+    /// The largest [tag](crate::Write::tag).
+    pub fn max_tag(&self) -> u32 {
+        u32::MAX >> self.0.index_bits
+    }
+
+    /// Whether the module has all of these `RV_CAP_*` bits of [`sys`](crate::sys).
+    pub fn supports(&self, capabilities: u64) -> bool {
+        self.0.capabilities & capabilities == capabilities
+    }
+
+    /// The counters of the registration cache.
+    pub fn cache_stats(&self) -> Result<rv_cache_stats_params_out> {
+        self.file().cache_stats().doing("read cache counters")
+    }
+
+    /// The counters of the event ring.
+    pub fn event_stats(&self) -> Result<rv_event_stats_params_out> {
+        self.file().event_stats().doing("read event counters")
+    }
+
+    pub(crate) fn file(&self) -> &raw::File {
+        &self.0.file
+    }
+
+    pub(crate) fn ring(&self) -> &raw::Ring {
+        &self.0.ring
+    }
+
+    pub(crate) fn index_bits(&self) -> u8 {
+        self.0.index_bits
+    }
+
+    pub(crate) fn in_flight(&self) -> MutexGuard<'_, Slab<InFlight>> {
+        // No panic can leave the table half changed.
+        let table = self.0.in_flight.lock();
+        table.unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub(crate) fn is(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}
+
+impl AsFd for Endpoint {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.file().as_fd()
+    }
+}
