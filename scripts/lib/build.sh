@@ -2,16 +2,11 @@
 # shellcheck shell=bash
 # Builds what is in this checkout. Runs in the build root.
 
-# Optimised, since guests are slow, but quick to compile. Given here and not in
-# Cargo.toml because it serves the rig alone.
-CARGO_PROFILE=(
-	--profile guest
-	--config 'profile.guest.inherits="dev"'
-	--config profile.guest.opt-level=1
-	--config profile.guest.debug=false
-)
+# Optimised, since guests are slow, but quick to compile. Changing the dev profile,
+# and not adding one, lets build scripts and macros be shared with `cargo test`.
+GUEST_PROFILE=(--config profile.dev.opt-level=1 --config profile.dev.debug=false)
 # shellcheck disable=SC2034 # For the caller.
-TOOLS=$OUT/cargo/guest
+TOOLS=$OUT/cargo/debug
 
 # build_module [MAKE ARGUMENT...]: builds against KERNEL, and sets MODULE.
 # Clippy has its own output, or each run would undo the other's.
@@ -31,7 +26,7 @@ workspace_cargo() {
 }
 
 build_tools() {
-	workspace_cargo build --workspace --bins "${CARGO_PROFILE[@]}"
+	workspace_cargo build --workspace --bins "${GUEST_PROFILE[@]}"
 }
 
 lint_tools() {

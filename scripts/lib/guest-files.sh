@@ -40,7 +40,10 @@ build_initramfs() {
 			awk '$1 == "insmod" && !seen[$2]++ { print $2 }' |
 			while read -r module; do
 				count=$((count + 1))
-				xz -dcf "$module" >"$tree/modules/$count-$(basename "$module" .xz)"
+				xz -dcf "$module" >"$tree/module"
+				# Checking type information and signatures takes an emulated CPU seconds.
+				objcopy --remove-section=.BTF "$tree/module" "$tree/modules/$count-$(basename "$module" .xz)"
+				rm "$tree/module"
 			done
 	fi
 	(cd "$tree" && find . | cpio --quiet -o -H newc -R 0:0) >"$1/initramfs"
@@ -51,6 +54,7 @@ need_initramfs() {
 	local dir
 	dir=$KERNEL/boot-$({
 		echo "$KERNEL ${BOOT_MODULES[*]}"
+		declare -f build_initramfs
 		without_comments "$CHECKOUT/scripts/guest/init"
 	} | digest)
 	cached "$dir" "making the initramfs" build_initramfs

@@ -14,7 +14,7 @@ add_processor() {
 	elif kvm_works; then
 		qemu+=(-accel kvm -accel tcg -cpu max)
 	else
-		qemu+=(-accel tcg -cpu max)
+		qemu+=(-accel tcg -cpu 'max,la57=off')
 	fi
 	qemu+=(-smp "$CPUS" -m "${RV_VM_MEMORY:-2G}")
 }
@@ -25,9 +25,11 @@ add_kernel() {
 	# because an emulated CPU on a busy host has harmless short ones.
 	local options=(
 		console=ttyS0 loglevel=5 panic=-1 oops=panic hung_task_panic=1 net.ifnames=0
-		nosoftlockup rcupdate.rcu_cpu_stall_timeout=120 no_timer_check
+		nosoftlockup rcupdate.rcu_cpu_stall_timeout=120 no_timer_check cryptomgr.notests
 		"RV_NODE=$node" "${RV_KERNEL_OPTIONS:-}"
 	)
+	# Instruction counts are to be those of a kernel as shipped.
+	[[ $ICOUNT ]] || options+=(mitigations=off)
 	qemu+=(-kernel "$KERNEL/vmlinux" -initrd "$INITRAMFS" -append "${options[*]}")
 }
 
@@ -79,7 +81,7 @@ add_network() {
 
 run_qemu() {
 	local node=$1
-	local qemu=(qemu-system-x86_64 -machine 'q35,sata=off,smbus=off' -nodefaults -display none -no-reboot)
+	local qemu=(qemu-system-x86_64 -machine 'q35,sata=off,smbus=off,i8042=off' -nodefaults -display none -no-reboot)
 	add_processor
 	add_kernel "$node"
 	add_ports "$node"
