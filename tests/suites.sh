@@ -6,6 +6,8 @@
 # Suites on the debug kernel come last, since it is built while the others run.
 # shellcheck disable=SC2034 # scripts/test reads it.
 TEST_SUITES=(rustfmt shellcheck clippy host)
+# shellcheck disable=SC2034 # scripts/soak reads it.
+SOAK_SUITES=(models)
 
 test_rustfmt() {
 	check scripts/lint rustfmt
@@ -22,4 +24,9 @@ test_clippy() {
 
 test_host() {
 	cargo_tests workspace_cargo test --workspace --no-fail-fast
+}
+
+# The model checks with larger bounds. Only the property tests depend on the seed.
+soak_models() {
+	RV_SOAK=1 PROPTEST_RNG_SEED=$SEED cargo_tests workspace_cargo test -p rv-host-tests -- --show-output
 }

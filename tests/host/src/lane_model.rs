@@ -1,0 +1,344 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! A model check of the real lane state machine: two ends, their CMs and a faulty channel.
+//!
+//! Messages, events and drains happen in any order. Timers fire, shortest first, when nothing else
+//! can happen. Everything else, a timer that fires early included, is a fault, and a run has a
+//! budget of those. Attempts are numbered and bounded, so no run is endless, and what holds in
+//! every last state is what happens in the end, under every schedule.
+
+mod checks;
+mod cm;
+mod end;
+mod reference;
+
+use stateright::{Model, Property};
+
+use crate::machine::{Action, Event, Machine, State};
+use crate::wire::Role;
+use cm::{Channel, Kind, Message};
+use end::{Brain, End, Surroundings};
+
+const BARRIER: &str = "a count rises only after the old QPs have drained";
+const RESOURCES: &str = "every resource is held when used, and released once";
+const NOT_STUCK: &str = "the pair ends up connected, or failed at both ends";
+const BOUNDED: &str = "every recovery runs under the deadline";
+const SURVIVES: &str = "no lane fails without a fatal cause";
+const SETTLES: &str = "retrying stops once the faults do";
+const RECOVERED: &str = "both counts reach 2";
+
+const ROLES: [Role; 2] = [Role::Client, Role::Server];
+
+/// Steps a machine. The checks of the checks put a broken one here.
+type Stepper = fn(&mut Machine, Event) -> Vec<Action>;
+
+/// What may go wrong in a run.
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Fault {
+    Loss,
+    Repeat,
+    /// Stands for any delay of messages, drains and work items.
+    EarlyTimer,
+    QpFailure,
+    LookupFailure,
+    /// A fallible action fails.
+    LocalFailure,
+    /// The server's CM rejects a REQ by itself, as stale.
+    CmReject,
+    /// A port goes down or comes up.
+    PortChange,
+    /// A close, a fatal event, an invalid REP or an early deadline.
+    Fatal,
+}
+
+/// What runs at one end.
+#[derive(Clone, Copy, PartialEq)]
+enum Node {
+    Ours,
+    OursWithoutRecovery,
+    Reference,
+}
+
+#[derive(Clone)]
+struct LaneModel {
+    client: Node,
+    server: Node,
+    faults: &'static [Fault],
+    budget: u8,
+    /// Whether the first connection is made before the faults begin.
+    starts_connected: bool,
+    timers: bool,
+    stepper: Stepper,
+}
+
+/// In order of length.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Timer {
+    Delay,
+    Resend,
+    /// A write or heartbeat to a dead QP runs out of retries.
+    Heartbeat,
+    RepUnanswered,
+    ReqUnanswered,
+    Deadline,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Move {
+    Deliver(Message),
+    Repeat(Message),
+    Lose(Message),
+    RejectAsStale(Message),
+    /// The work item takes the next event of the current CM ID.
+    TakeCmEvent(Role),
+    /// The work item takes a new REQ.
+    TakeReq,
+    /// The work item learns that the pending REQ was withdrawn.
+    TakeWithdrawal,
+    TakeRepAsInvalid,
+    Feed(Role, Event),
+    Fire(Role, Timer),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+struct Step {
+    what: Move,
+    is_fault: bool,
+    /// Which of the step's fallible actions fails, counting from 0.
+    failing: Option<u8>,
+}
+
+#[derive(Clone, Debug, PartialEq, Hash)]
+struct Pair {
+    client: End,
+    server: End,
+    channel: Channel,
+    faults_left: u8,
+    verdict: Verdict,
+}
+
+/// What the run has shown so far.
+#[derive(Clone, Debug, Default, PartialEq, Hash)]
+struct Verdict {
+    /// Something happened that a lane is not expected to survive.
+    doomed: bool,
+    barrier_broken: bool,
+    misuse: Option<&'static str>,
+}
+
+impl Pair {
+    fn end(&self, role: Role) -> &End {
+        match role {
+            Role::Client => &self.client,
+            Role::Server => &self.server,
+        }
+    }
+
+    fn ends(&self) -> impl Iterator<Item = &End> {
+        [&self.client, &self.server].into_iter()
+    }
+
+    fn is_working(&self) -> bool {
+        self.ends().all(End::is_open)
+            && self.client.reaches(&self.server)
+            && self.server.reaches(&self.client)
+    }
+
+    /// Returns what can happen without time passing.
+    fn prompt_moves(&self) -> Vec<Move> {
+        let mut moves: Vec<_> = self.channel.iter().map(Move::Deliver).collect();
+        for end in self.ends() {
+            end.prompt_moves(&mut moves);
+        }
+        moves
+    }
+
+    fn running_timers(&self) -> Vec<(Role, Timer)> {
+        let of_end = |end: &End, peer| {
+            let role = end.role;
+            end.running_timers(peer).map(move |timer| (role, timer))
+        };
+        of_end(&self.client, &self.server)
+            .chain(of_end(&self.server, &self.client))
+            .collect()
+    }
+}
+
+impl LaneModel {
+    fn allows(&self, fault: Fault) -> bool {
+        self.faults.contains(&fault)
+    }
+
+    /// The number of QPs at one end that counts as endless retrying.
+    fn attempt_limit(&self) -> u8 {
+        3 * self.budget + 2
+    }
+
+    fn fault_free_moves(&self, pair: &Pair) -> Vec<Move> {
+        let mut moves = pair.prompt_moves();
+        if moves.is_empty() && self.timers {
+            let timers = pair.running_timers();
+            let shortest = timers.iter().map(|(_, timer)| *timer).min();
+            let due = timers.iter().filter(|(_, timer)| Some(*timer) == shortest);
+            moves.extend(due.map(|&(role, timer)| Move::Fire(role, timer)));
+        }
+        moves
+    }
+
+    fn faulty_moves(&self, pair: &Pair) -> Vec<Move> {
+        let mut moves = Vec::new();
+        let mut offer = |fault, what| {
+            if self.allows(fault) {
+                moves.push(what);
+            }
+        };
+        for message in pair.channel.iter() {
+            offer(Fault::Loss, Move::Lose(message));
+            offer(Fault::Repeat, Move::Repeat(message));
+            if message.kind == Kind::Req && !pair.server.cm.knows(message.link.client) {
+                offer(Fault::CmReject, Move::RejectAsStale(message));
+            }
+        }
+        for (role, timer) in pair.running_timers() {
+            match timer {
+                Timer::Deadline => offer(Fault::Fatal, Move::Fire(role, timer)),
+                _ => offer(Fault::EarlyTimer, Move::Fire(role, timer)),
+            }
+        }
+        for role in ROLES {
+            let end = pair.end(role);
+            if end.qp_can_fail() {
+                offer(Fault::QpFailure, Move::Feed(role, Event::QpFailed));
+            }
+            if end.is_looking_up() {
+                offer(Fault::LookupFailure, Move::Feed(role, Event::LookupFailed));
+            }
+            offer(Fault::PortChange, Move::Feed(role, Event::PortDown));
+            offer(Fault::PortChange, Move::Feed(role, Event::PortUp));
+            offer(Fault::Fatal, Move::Feed(role, Event::Fatal));
+            offer(Fault::Fatal, Move::Feed(role, Event::Close));
+        }
+        if pair.client.cm.next_event() == Some(Event::Rep { valid: true }) {
+            offer(Fault::Fatal, Move::TakeRepAsInvalid);
+        }
+        moves
+    }
+
+    fn is_last(&self, pair: &Pair) -> bool {
+        self.fault_free_moves(pair).is_empty()
+    }
+}
+
+impl Model for LaneModel {
+    type State = Pair;
+    type Action = Step;
+
+    fn init_states(&self) -> Vec<Pair> {
+        let end = |role, node| End::new(role, Brain::new(role, node));
+        let mut pair = Pair {
+            client: end(Role::Client, self.client),
+            server: end(Role::Server, self.server),
+            channel: Channel::default(),
+            faults_left: self.budget,
+            verdict: Verdict::default(),
+        };
+        while self.starts_connected && !pair.is_working() {
+            let step = Step {
+                what: pair.prompt_moves()[0],
+                is_fault: false,
+                failing: None,
+            };
+            pair = self.next_state(&pair, step).unwrap();
+        }
+        vec![pair]
+    }
+
+    fn actions(&self, pair: &Pair, steps: &mut Vec<Step>) {
+        let step = |what, is_fault, failing| Step {
+            what,
+            is_fault,
+            failing,
+        };
+        let fault_free = self.fault_free_moves(pair);
+        steps.extend(fault_free.iter().map(|&what| step(what, false, None)));
+        if pair.faults_left == 0 {
+            return;
+        }
+        let faulty = self.faulty_moves(pair).into_iter();
+        let faulty = faulty.filter(|what| !fault_free.contains(what));
+        steps.extend(faulty.map(|what| step(what, true, None)));
+        if self.allows(Fault::LocalFailure) {
+            for what in fault_free {
+                steps.extend([0, 1].map(|nth| step(what, true, Some(nth))));
+            }
+        }
+    }
+
+    fn next_state(&self, pair: &Pair, step: Step) -> Option<Pair> {
+        let mut next = pair.clone();
+        let role = match step.what {
+            Move::Deliver(message)
+            | Move::Repeat(message)
+            | Move::Lose(message)
+            | Move::RejectAsStale(message) => message.to,
+            Move::TakeCmEvent(role) | Move::Feed(role, _) | Move::Fire(role, _) => role,
+            Move::TakeReq | Move::TakeWithdrawal => Role::Server,
+            Move::TakeRepAsInvalid => Role::Client,
+        };
+        let (end, peer) = match role {
+            Role::Client => (&mut next.client, &next.server),
+            Role::Server => (&mut next.server, &next.client),
+        };
+        let mut surroundings = Surroundings {
+            peer,
+            channel: &mut next.channel,
+            verdict: &mut next.verdict,
+            failing: step.failing,
+            stepper: self.stepper,
+        };
+        end.make_move(step.what, &mut surroundings);
+        if surroundings.failing.is_some() {
+            return None;
+        }
+        if step.is_fault {
+            next.faults_left -= 1;
+            next.verdict.doomed |= matches!(step.what, Move::Fire(_, Timer::Deadline));
+            next.verdict.doomed |= [self.client, self.server].contains(&Node::OursWithoutRecovery);
+        }
+        next.channel
+            .forget_unwanted(&next.client.cm, &next.server.cm);
+        Some(next)
+    }
+
+    fn within_boundary(&self, pair: &Pair) -> bool {
+        pair.ends().all(|end| end.qps_made <= self.attempt_limit())
+    }
+
+    fn properties(&self) -> Vec<Property<Self>> {
+        let mut properties = vec![
+            Property::<Self>::always(BARRIER, |_, pair| !pair.verdict.barrier_broken),
+            Property::<Self>::always(RESOURCES, |_, pair| {
+                pair.verdict.misuse.is_none() && !pair.ends().any(End::leaks)
+            }),
+            Property::<Self>::always(NOT_STUCK, |model, pair| {
+                pair.is_working()
+                    || !model.is_last(pair)
+                    || (pair.verdict.doomed && pair.ends().all(End::is_at_rest))
+            }),
+            Property::<Self>::always(BOUNDED, |_, pair| !pair.ends().any(End::lacks_deadline)),
+            Property::<Self>::always(SURVIVES, |_, pair| {
+                pair.verdict.doomed || pair.ends().all(|end| end.state() != State::Error)
+            }),
+            Property::<Self>::always(SETTLES, |model, pair| {
+                pair.ends().all(|end| end.qps_made < model.attempt_limit())
+            }),
+        ];
+        // Guards against a model in which nothing happens.
+        if ![self.client, self.server].contains(&Node::OursWithoutRecovery) {
+            properties.push(Property::<Self>::sometimes(RECOVERED, |_, pair| {
+                pair.is_working() && pair.ends().all(|end| end.count >= 2)
+            }));
+        }
+        properties
+    }
+}

@@ -1,0 +1,212 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The runs of the lane model: the real machine keeps every property, and broken ones do not.
+
+use super::Fault::*;
+use super::*;
+use crate::checker::{bound, refute, verify};
+use crate::wire::RejReason;
+
+const EVERY_FAULT: &[Fault] = &[
+    Loss,
+    Repeat,
+    EarlyTimer,
+    QpFailure,
+    LookupFailure,
+    LocalFailure,
+    CmReject,
+    PortChange,
+    Fatal,
+];
+/// What an outage does, to both ends, and to messages that it holds up rather than drops.
+const OUTAGE: &[Fault] = &[Loss, EarlyTimer, QpFailure];
+const NETWORK: &[Fault] = &[Loss, Repeat, EarlyTimer, QpFailure, LookupFailure, CmReject];
+
+fn real_step(machine: &mut Machine, event: Event) -> Vec<Action> {
+    machine.step(event).into_iter().collect()
+}
+
+fn from_the_start(faults: &'static [Fault], budget: u8) -> LaneModel {
+    LaneModel {
+        client: Node::Ours,
+        server: Node::Ours,
+        faults,
+        budget,
+        starts_connected: false,
+        timers: true,
+        stepper: real_step,
+    }
+}
+
+fn once_connected(faults: &'static [Fault], budget: u8) -> LaneModel {
+    LaneModel {
+        starts_connected: true,
+        ..from_the_start(faults, budget)
+    }
+}
+
+fn between(client: Node, server: Node, model: LaneModel) -> LaneModel {
+    LaneModel {
+        client,
+        server,
+        ..model
+    }
+}
+
+#[test]
+fn holds_under_every_fault() {
+    let budget = bound(4, 5);
+    verify("every fault", from_the_start(EVERY_FAULT, budget));
+}
+
+#[test]
+fn holds_across_an_outage() {
+    let budget = bound(6, 9);
+    verify("outage", once_connected(OUTAGE, budget));
+}
+
+#[test]
+fn holds_without_recovery() {
+    let budget = bound(4, 6);
+    let (on, off) = (Node::Ours, Node::OursWithoutRecovery);
+    for (name, client, server) in [
+        ("no recovery at the client", off, on),
+        ("no recovery at the server", on, off),
+        ("no recovery at either", off, off),
+    ] {
+        let model = from_the_start(EVERY_FAULT, budget);
+        verify(name, between(client, server, model));
+    }
+}
+
+#[test]
+fn holds_against_the_reference() {
+    let budget = bound(5, 7);
+    for (name, client, server) in [
+        ("reference client", Node::Reference, Node::Ours),
+        ("reference server", Node::Ours, Node::Reference),
+    ] {
+        let model = from_the_start(NETWORK, budget);
+        verify(name, between(client, server, model));
+    }
+}
+
+#[test]
+fn a_failed_write_is_recovered_without_a_timer() {
+    let model = LaneModel {
+        timers: false,
+        ..once_connected(&[QpFailure], 1)
+    };
+    verify("no timers", model);
+}
+
+fn broken(stepper: Stepper) -> LaneModel {
+    LaneModel {
+        stepper,
+        ..from_the_start(EVERY_FAULT, 2)
+    }
+}
+
+fn without(unwanted: fn(&Action) -> bool, machine: &mut Machine, event: Event) -> Vec<Action> {
+    let mut actions = real_step(machine, event);
+    actions.retain(|action| !unwanted(action));
+    actions
+}
+
+#[test]
+fn not_waiting_for_the_drain_breaks_the_barrier() {
+    let model = broken(|machine, event| {
+        let mut actions = real_step(machine, event);
+        if actions.contains(&Action::Drain) {
+            actions.extend(real_step(machine, Event::Drained));
+        }
+        actions
+    });
+    refute(BARRIER, model);
+}
+
+#[test]
+fn opening_before_the_rep_breaks_the_barrier() {
+    let model = broken(|machine, event| {
+        let mut actions = real_step(machine, event);
+        if machine.was_connected() && actions.contains(&Action::SendReq) {
+            actions.push(Action::Open);
+        }
+        actions
+    });
+    refute(BARRIER, model);
+}
+
+#[test]
+fn every_forgotten_release_is_found() {
+    let steppers: [Stepper; 7] = [
+        |m, e| without(|a| *a == Action::DestroyId, m, e),
+        |m, e| without(|a| *a == Action::DestroyQp, m, e),
+        |m, e| without(|a| *a == Action::CancelLookup, m, e),
+        |m, e| without(|a| *a == Action::CancelDelay, m, e),
+        |m, e| without(|a| *a == Action::CancelDeadline, m, e),
+        |m, e| without(|a| *a == Action::DropReq, m, e),
+        |m, e| without(|a| matches!(a, Action::RejectReq { .. }), m, e),
+    ];
+    for stepper in steppers {
+        let model = LaneModel {
+            budget: 3,
+            ..broken(stepper)
+        };
+        refute(RESOURCES, model);
+    }
+}
+
+#[test]
+fn a_double_release_is_found() {
+    let model = broken(|machine, event| {
+        let mut actions = real_step(machine, event);
+        if actions.contains(&Action::DestroyId) {
+            actions.push(Action::DestroyId);
+        }
+        actions
+    });
+    refute(RESOURCES, model);
+}
+
+#[test]
+fn ignoring_an_unanswered_req_leaves_the_pair_stuck() {
+    let model = broken(|machine, event| match event {
+        Event::Unanswered => vec![],
+        _ => real_step(machine, event),
+    });
+    refute(NOT_STUCK, model);
+}
+
+#[test]
+fn a_missing_deadline_is_found() {
+    let model = broken(|m, e| without(|a| *a == Action::ArmDeadline, m, e));
+    refute(BOUNDED, model);
+}
+
+#[test]
+fn leaving_the_dreq_to_the_cm_kills_the_peer() {
+    let model = broken(|m, e| without(|a| matches!(a, Action::SendDreq { .. }), m, e));
+    refute(SURVIVES, model);
+}
+
+#[test]
+fn a_server_that_always_says_later_is_retried_without_end() {
+    let model = broken(|machine, event| match event {
+        Event::Req if machine.was_connected() => vec![Action::RejectReq {
+            reason: RejReason::Disconnecting,
+            recoverable: true,
+        }],
+        _ => real_step(machine, event),
+    });
+    refute(SETTLES, model);
+}
+
+#[test]
+fn rejecting_instead_of_holding_needs_a_timer() {
+    let model = LaneModel {
+        timers: false,
+        ..once_connected(&[QpFailure], 1)
+    };
+    refute(NOT_STUCK, between(Node::Ours, Node::Reference, model));
+}
