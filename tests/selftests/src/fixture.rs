@@ -3,11 +3,14 @@
 //! What tests share. These helpers panic on any error, unless they return a `Result`.
 
 mod channel;
+pub mod fabric;
 mod host;
+pub mod mapping;
 mod memory;
 mod pair;
 mod process;
 mod rank;
+pub mod system;
 
 pub use channel::*;
 pub use host::*;
