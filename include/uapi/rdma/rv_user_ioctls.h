@@ -539,6 +539,100 @@ struct rv_event_stats_params_out {
 	__u64 recv_write_bytes;
 };
 
+/*
+ * The state of the node, as a series of records. Each belongs to the latest one
+ * of its parent's type. Skip unknown types, and the unknown end of a record.
+ */
+#define RV_STATUS_VERSION 1	/* changes only if such a reader would break */
+
+#define RV_STATUS_NODE		1	/* the first record */
+#define RV_STATUS_DEVICE	2
+#define RV_STATUS_JOB		3	/* of a device */
+#define RV_STATUS_RANK		4	/* of a job */
+#define RV_STATUS_CONN		5	/* of a job */
+#define RV_STATUS_LANE		6	/* of a connection */
+#define RV_STATUS_CACHE		7	/* of a device: a rank in USER mode */
+
+struct rv_status_record {
+	__u32 type;		/* RV_STATUS_* */
+	__u32 size;		/* with this header; a multiple of 8 */
+};
+
+struct rv_status_node {
+	struct rv_status_record record;
+	__u32 version;
+	__u32 all_users;	/* 1 with CAP_NET_ADMIN; 0 for the caller's own */
+	__u64 time_ns;		/* since boot, as is error_time_ns */
+	__u64 recoveries;	/* of any user's lanes, since the module loaded */
+	__u64 failures;		/* likewise: for good, other than by a close */
+};
+
+struct rv_status_device {
+	struct rv_status_record record;
+	char name[RV_MAX_DEV_NAME_LEN];
+};
+
+struct rv_status_job {
+	struct rv_status_record record;
+	__u64 id;		/* no id is used twice for one type */
+	__u8 loc_gid[16];
+	__u32 uid;		/* uids and pids are of the caller's namespaces */
+	__u32 q_depth;
+	__u32 reconnect_timeout;
+	__u32 hb_interval;
+	__u32 port_num;
+	__u32 num_conn;
+};
+
+struct rv_status_rank {
+	struct rv_status_record record;
+	__u64 id;
+	char comm[16];		/* at the time of RV_IOCTL_ATTACH */
+	__u32 pid;		/* 0 if the caller cannot see it */
+	__u32 uid;
+	__u32 rv_index;
+	__u32 held;		/* events that wait for room in the ring */
+	__u64 overflow_cnt;
+	struct rv_cache_stats_params_out cache;
+	struct rv_event_stats_params_out events;
+};
+
+struct rv_status_conn {
+	struct rv_status_record record;
+	__u64 id;
+	__u8 rem_gid[16];	/* zero where there is no GRH */
+	__u32 rem_addr;
+	__u32 resv;
+};
+
+#define RV_LANE_INIT		0
+#define RV_LANE_WAITING		1
+#define RV_LANE_RESOLVING	2
+#define RV_LANE_CONNECTING	3
+#define RV_LANE_CONNECTED	4
+#define RV_LANE_DISCONNECTING	5
+#define RV_LANE_DELAY		6
+#define RV_LANE_ERROR		7
+#define RV_LANE_CLOSED		8	/* by either end, in good order */
+
+#define RV_LANE_FEATURE_CREDITS	(1U << 0)
+
+struct rv_status_lane {
+	struct rv_status_record record;
+	__u32 state;		/* RV_LANE_INIT and so on */
+	__u32 features;		/* RV_LANE_FEATURE_*, as agreed with the peer */
+	__u64 error_time_ns;	/* 0 if there has been no error */
+	char error[96];		/* the last one, in words that may change */
+	struct rv_conn_get_stats_params_out stats;
+};
+
+/* The call returns the length of the series, and stores it only if it fits. */
+struct rv_status_params {
+	__u64 buffer;		/* address */
+	__u32 size;
+	__u32 flags;
+};
+
 /* Commands. A suffix _Rn marks the form that was last used by ABI 1.n. */
 
 #define RV_MAGIC 0x1b	/* shared with the rest of RDMA */
@@ -573,6 +667,7 @@ struct rv_event_stats_params_out {
 /* Extensions: test the matching RV_CAP_* bit first. */
 #define RV_IOCTL_POST_BATCH	_IOW(RV_MAGIC, 0xd0, struct rv_post_batch_params)
 #define RV_IOCTL_CONN_RELEASE	_IOW(RV_MAGIC, 0xd1, struct rv_conn_release_params)
+#define RV_IOCTL_STATUS		_IOW(RV_MAGIC, 0xd2, struct rv_status_params)
 
 /* The names that libfabric 1.18 and older use. */
 #define RV_IOCTL_QUERY		RV_IOCTL_QUERY_R2

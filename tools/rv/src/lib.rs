@@ -63,6 +63,7 @@ mod event;
 mod port;
 pub mod raw;
 mod registration;
+pub mod status;
 pub mod sys;
 mod write;
 

@@ -1,0 +1,203 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The state of the whole node, for monitoring.
+//!
+//! ```no_run
+//! let node = rv::status::Node::read(&rv::raw::File::open()?)?;
+//! for job in node.devices.iter().flat_map(|device| &device.jobs) {
+//!     println!("job {} has {} ranks", job.record.id, job.ranks.len());
+//! }
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+
+use crate::{Errno, Result, error::Doing, raw, sys::*};
+use std::ffi::c_char;
+
+/// Room for a few jobs, so that most readings take one call.
+const FIRST_GUESS: usize = 64 << 10;
+
+/// What the caller may see: its user's jobs, or with `CAP_NET_ADMIN` all.
+///
+/// The module stops nothing to take it, so its parts are from slightly different moments.
+#[derive(Clone, Debug, Default)]
+#[allow(missing_docs)]
+pub struct Node {
+    pub record: rv_status_node,
+    pub devices: Vec<Device>,
+}
+
+/// An RDMA device that the module can use, even if it is idle.
+#[derive(Clone, Debug, Default)]
+#[allow(missing_docs)]
+pub struct Device {
+    pub record: rv_status_device,
+    pub jobs: Vec<Job>,
+    /// Files in USER mode, which have a cache and no job.
+    pub caches: Vec<rv_status_rank>,
+}
+
+/// One job on one local address.
+#[derive(Clone, Debug, Default)]
+#[allow(missing_docs)]
+pub struct Job {
+    pub record: rv_status_job,
+    pub ranks: Vec<rv_status_rank>,
+    pub connections: Vec<Connection>,
+}
+
+/// A job's connection to one peer.
+#[derive(Clone, Debug, Default)]
+#[allow(missing_docs)]
+pub struct Connection {
+    pub record: rv_status_conn,
+    pub lanes: Vec<rv_status_lane>,
+}
+
+impl raw::File {
+    /// STATUS. Gives the length of the series, which is in `buffer` only if it fits.
+    pub fn status(&self, buffer: &mut [u8]) -> raw::Result<usize> {
+        let mut params = rv_status_params {
+            buffer: buffer.as_mut_ptr() as u64,
+            size: buffer.len().try_into().unwrap_or(u32::MAX),
+            flags: 0,
+        };
+        // SAFETY: The type is the command's, and the buffer is borrowed for `size` bytes.
+        unsafe { self.ioctl(RV_IOCTL_STATUS, (&raw mut params).cast()) }.map(|len| len as usize)
+    }
+}
+
+impl Node {
+    /// Asks the module, which needs `RV_CAP_STATUS`. The file need not be attached.
+    pub fn read(file: &raw::File) -> Result<Self> {
+        const ACTION: &str = "read the node's status";
+        let mut buffer = vec![0; FIRST_GUESS];
+        loop {
+            let len = file.status(&mut buffer).doing(ACTION)?;
+            match buffer.get(..len) {
+                Some(series) => return Self::parse(series).ok_or(Errno::EPROTO).doing(ACTION),
+                // The node may grow again before the next call.
+                None => buffer = vec![0; len + len / 4],
+            }
+        }
+    }
+
+    /// Decodes a series of records. Gives `None` if it is malformed or of another version.
+    pub fn parse(mut series: &[u8]) -> Option<Self> {
+        let (kind, first) = take_record(&mut series)?;
+        let record: rv_status_node = decode(first)?;
+        if kind != RV_STATUS_NODE || record.version != RV_STATUS_VERSION {
+            return None;
+        }
+        let mut node = Self {
+            record,
+            devices: Vec::new(),
+        };
+        while !series.is_empty() {
+            let (kind, bytes) = take_record(&mut series)?;
+            node.add(kind, bytes)?;
+        }
+        Some(node)
+    }
+
+    fn add(&mut self, kind: u32, bytes: &[u8]) -> Option<()> {
+        match kind {
+            RV_STATUS_DEVICE => self.devices.push(Device {
+                record: decode(bytes)?,
+                ..Default::default()
+            }),
+            RV_STATUS_CACHE => self.devices.last_mut()?.caches.push(decode(bytes)?),
+            RV_STATUS_JOB => self.devices.last_mut()?.jobs.push(Job {
+                record: decode(bytes)?,
+                ..Default::default()
+            }),
+            RV_STATUS_RANK => self.last_job()?.ranks.push(decode(bytes)?),
+            RV_STATUS_CONN => self.last_job()?.connections.push(Connection {
+                record: decode(bytes)?,
+                lanes: Vec::new(),
+            }),
+            RV_STATUS_LANE => {
+                let connection = self.last_job()?.connections.last_mut()?;
+                connection.lanes.push(decode(bytes)?);
+            }
+            _ => {}
+        }
+        Some(())
+    }
+
+    fn last_job(&mut self) -> Option<&mut Job> {
+        self.devices.last_mut()?.jobs.last_mut()
+    }
+}
+
+/// The bytes of a name in a record, up to its NUL. A user may have chosen any.
+pub fn name_bytes(name: &[c_char]) -> Vec<u8> {
+    let bytes = name.iter().map(|byte| byte.to_ne_bytes()[0]);
+    bytes.take_while(|&byte| byte != 0).collect()
+}
+
+/// A structure that holds only integers.
+trait Record: Copy {}
+
+impl Record for rv_status_record {}
+impl Record for rv_status_node {}
+impl Record for rv_status_device {}
+impl Record for rv_status_job {}
+impl Record for rv_status_rank {}
+impl Record for rv_status_conn {}
+impl Record for rv_status_lane {}
+
+fn decode<T: Record>(bytes: &[u8]) -> Option<T> {
+    let bytes = bytes.get(..size_of::<T>())?;
+    // SAFETY: There are enough bytes, and any are valid for the types above.
+    Some(unsafe { bytes.as_ptr().cast::<T>().read_unaligned() })
+}
+
+/// Gives the type and the bytes of the first record.
+fn take_record<'a>(series: &mut &'a [u8]) -> Option<(u32, &'a [u8])> {
+    let header: rv_status_record = decode(series)?;
+    let (record, rest) = series.split_at_checked(header.size as usize)?;
+    *series = rest;
+    (record.len() >= size_of_val(&header)).then_some((header.type_, record))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// A record whose first member after the header is `first`.
+    fn record(kind: u32, size: usize, first: u32) -> Vec<u8> {
+        let mut bytes = [kind, size as u32, first].map(u32::to_ne_bytes).concat();
+        bytes.resize(size.max(8), 0);
+        bytes
+    }
+
+    fn node(version: u32) -> Vec<u8> {
+        record(RV_STATUS_NODE, size_of::<rv_status_node>(), version)
+    }
+
+    #[test]
+    fn a_later_module_may_add_members_and_types() {
+        let series = [
+            node(RV_STATUS_VERSION),
+            record(RV_STATUS_DEVICE, size_of::<rv_status_device>() + 16, 0),
+            record(99, 24, 0),
+            record(RV_STATUS_JOB, size_of::<rv_status_job>() + 8, 7),
+            record(RV_STATUS_RANK, size_of::<rv_status_rank>(), 8),
+        ];
+        let node = Node::parse(&series.concat()).unwrap();
+        let job = &node.devices[0].jobs[0];
+        assert_eq!((job.record.id, job.ranks[0].id), (7, 8));
+    }
+
+    #[test]
+    fn a_malformed_series_is_refused() {
+        let device = record(RV_STATUS_DEVICE, size_of::<rv_status_device>(), 0);
+        let orphan = record(RV_STATUS_LANE, size_of::<rv_status_lane>(), 0);
+        let (short, endless) = (record(RV_STATUS_DEVICE, 16, 0), record(99, 0, 0));
+        for tail in [&device[..40], &orphan, &short, &endless] {
+            assert!(Node::parse(&[&node(RV_STATUS_VERSION), tail].concat()).is_none());
+        }
+        assert!(Node::parse(&node(RV_STATUS_VERSION + 1)).is_none());
+        assert!(Node::parse(&device).is_none());
+    }
+}
