@@ -3,13 +3,17 @@
 # Downloads from the root's mirror, with backports and sources added. The lists
 # are private to the caller, so the root's toolchain never comes from backports.
 
+root_mirror() {
+	awk '$1 == "deb" { print $(NF - 2); exit }' /etc/apt/sources.list
+}
+
 # fetch_package_lists deb|deb-src SUITE...: points apt at fresh lists.
 fetch_package_lists() {
 	local type=$1 state mirror suite
 	shift
 	state=$(mktemp -d)
 	mkdir -p "$state"/{lists/partial,empty}
-	mirror=$(awk '$1 == "deb" { print $(NF - 2); exit }' /etc/apt/sources.list)
+	mirror=$(root_mirror)
 	for suite; do
 		echo "$type $mirror $suite main"
 	done >"$state/sources.list"

@@ -52,11 +52,20 @@ locked() {
 	) 9>"$CACHE/locks/$name"
 }
 
+# Sets `cpu` to the seconds of CPU that this shell's finished children have used.
+read_cpu_time() {
+	local stat
+	read -ra stat <"/proc/$BASHPID/stat"
+	cpu=$(((stat[15] + stat[16]) / 100))
+}
+
 # with_progress WHAT LOG COMMAND...: runs a long step with its output in LOG,
 # showing a line of it now and then, and its end on failure.
 with_progress() {
-	local what=$1 log=$2 start=$SECONDS shown=$SECONDS line status
+	local what=$1 log=$2 start=$SECONDS shown=$SECONDS line status cpu used
 	shift 2
+	read_cpu_time
+	used=$cpu
 	say "$what (log: $log)"
 	# A pipeline that is tested would run with errexit off, so read PIPESTATUS.
 	set +e
@@ -75,7 +84,8 @@ with_progress() {
 		tail -n 40 "$log" >&2
 		die "failed: $what"
 	fi
-	say "$what took $((SECONDS - start)) s"
+	read_cpu_time
+	say "$what took $((SECONDS - start)) s, and $((cpu - used)) s of CPU"
 }
 
 # cached DIR WHAT RECIPE ARGS...: runs `RECIPE DIR ARGS...` unless DIR is

@@ -38,11 +38,18 @@ tell_guests() {
 	done
 }
 
+# Wakes await_guests now and then. A timeout on its `read` could split a line.
+start_ticker() {
+	while sleep 5; do echo tick; done >&"$reports" 2>/dev/null &
+	ticker=$!
+}
+
 # Waits until each guest has reported $1. Sets `problem` if one never will.
 await_guests() {
 	local waiting=$NODES node report detail
 	while ((waiting)); do
-		if read -r -t 5 -u "$reports" node report detail; then
+		read -r -u "$reports" node report detail
+		if [[ $node != tick ]]; then
 			heard[node]=$SECONDS
 			[[ $report != "$1" ]] || waiting=$((waiting - 1))
 			[[ $report != ready ]] || boot_lines[node]=$(($(wc -l <"$RUN/n$node/console") + 1))
@@ -64,6 +71,8 @@ await_guests() {
 
 stop_guests() {
 	local file
+	[[ -z ${ticker:-} ]] || kill "$ticker"
+	ticker=''
 	for file in "$RUN"/n*/pid; do
 		[[ ! -s $file ]] || kill "$(<"$file")" 2>/dev/null || true
 	done
@@ -92,6 +101,7 @@ run_guests() {
 	mkfifo "$RUN/reports"
 	exec {reports}<>"$RUN/reports"
 	SECONDS=0
+	start_ticker
 	for ((node = 1; node <= NODES; node++)); do
 		heard[node]=0
 		start_guest "$node"

@@ -72,10 +72,14 @@ select_suites() {
 # run_suite PREFIX NAME [LABEL]
 run_suite() {
 	local suite=${3:-$2} log=$OUT/$1-$2.log start=$SECONDS before=${#failures[@]} status verdict=passed
+	local cpu used
+	read_cpu_time
+	used=$cpu
 	echo "=== $suite"
 	"$1_${2//-/_}"
 	((${#failures[@]} == before)) || verdict=FAILED
-	echo "=== $suite $verdict in $((SECONDS - start)) s"
+	read_cpu_time
+	echo "=== $suite $verdict in $((SECONDS - start)) s, and $((cpu - used)) s of CPU"
 }
 
 # The debug kernel is most of a cold run, so it takes the CPU that other suites leave.
