@@ -7,6 +7,8 @@
 GUEST_PROFILE=(--config profile.dev.opt-level=1 --config profile.dev.debug=false)
 # shellcheck disable=SC2034 # For the caller.
 TOOLS=$OUT/cargo/debug
+# A script of one checkout can run those of another.
+export CARGO_TARGET_DIR=$OUT/cargo
 
 # build_module [MAKE ARGUMENT...]: builds against KERNEL, and sets MODULE.
 # Clippy has its own output, or each run would undo the other's.

@@ -40,7 +40,7 @@ tell_guests() {
 
 # Wakes await_guests now and then. A timeout on its `read` could split a line.
 start_ticker() {
-	while sleep 5; do echo tick; done >&"$reports" 2>/dev/null &
+	while sleep 5; do echo tick; done 2>/dev/null 1>&"$reports" &
 	ticker=$!
 }
 

@@ -1,0 +1,39 @@
+# SPDX-License-Identifier: GPL-2.0
+# shellcheck shell=bash
+# Cases in which the network fails under PSM3. Needs lib.sh.
+
+# outage:silence|link-down:SENDER:VICTIM
+# The fault strikes VICTIM's interface while SENDER is inside a message. The
+# addresses fix which end of a lane listens, so the two senders cover both roles.
+case_outage() {
+	local kind=$1 sender=$2 victim=$3 size=$((8 << 20)) rounds=2 job direction=rx fault
+	job=$(new_job)
+	[[ $sender != "$victim" ]] || direction=tx
+	on "$victim" tests/psm3/outage "$kind" "$OUTAGE_SECONDS" "$direction" "$(into_second_message "$size")" &
+	fault=$!
+	pingpong "$job" "$size" "$rounds" PSM3_RDMA=1
+	wait "$fault"
+	show_counters "$job" conn.conn_recovery event.send_write_cqe_fail 'rdma_rexmit_(*)'
+	expect "$job" "$sender" event.send_write_cqe_fail -gt 0
+	expect_both "$job" conn.conn_recovery -gt 0
+	expect_rv_writes "$job" $((size * (rounds - 1) / 2))
+}
+
+# loss:PERCENT
+# Retransmission usually hides this from rv, so no recovery is required.
+case_loss() {
+	local size=$((256 << 10)) rounds=4 job host dropped
+	job=$(new_job)
+	trap 'on_both tc qdisc del dev eth0 root' EXIT
+	for host in n1 n2; do
+		on "$host" tc qdisc add dev eth0 root netem loss "$1%" seed "$((CASE_SEED * 2 + ${host#n}))"
+	done
+	pingpong "$job" "$size" "$rounds" PSM3_RDMA=1
+	for host in n1 n2; do
+		dropped=$(on "$host" tc -s qdisc show dev eth0 | sed -En 's/.*\(dropped ([0-9]+),.*/\1/p')
+		echo "$host dropped $dropped packets"
+		((dropped > 0)) || fail "nothing was lost"
+	done
+	show_counters "$job" conn.conn_recovery event.send_write_cqe_fail
+	expect_rv_writes "$job" "$(rdma_share "$size" "$rounds")"
+}

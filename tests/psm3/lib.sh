@@ -1,0 +1,124 @@
+# SPDX-License-Identifier: GPL-2.0
+# shellcheck shell=bash
+# Runs PSM3 programs in two guests and reads their counters.
+#
+# PSM3 falls back to plain datagrams without a word, so a run proves nothing
+# until the counters that it writes at exit show that rv did the work.
+
+. "${BASH_SOURCE[0]%/*}/../ktap.sh"
+
+LANES=4
+export OUTAGE_SECONDS=12
+PSM3_SETTINGS=(
+	FI_PROVIDER=psm3 PSM3_HAL=verbs 'PSM3_NIC=rxe*' PSM3_NIC_SPEED=any PSM3_IDENTIFY=1
+	PSM3_PRINT_STATS=-1 PSM3_PRINT_STATSMASK=0x1fffff "PSM3_RV_QP_PER_CONN=$LANES"
+)
+export JOB_KEY=0f0e0d0c-0b0a-0908-0706-050403020100
+# Far above what a run needs, even on a busy host.
+RUN_LIMIT=600
+
+on_both() {
+	on n1 "$@"
+	on n2 "$@"
+}
+
+# Emulated CPUs pay by the packet.
+use_jumbo_frames() {
+	on_both ip link set eth0 mtu 9000
+}
+
+# Makes a directory of the same name in both guests, and prints the name.
+new_job() {
+	local job=/tmp/job-$SRANDOM
+	on_both mkdir -m 777 "$job"
+	echo "$job"
+}
+
+# PSM3's settings for a mode: rdma1, rdma2, rdma3, rdma0+sdma or rdma1+sdma.
+mode_settings() {
+	[[ $1 =~ ^rdma([0-3])(\+sdma)?$ ]] || fail "no mode '$1'"
+	echo "PSM3_RDMA=${BASH_REMATCH[1]}${BASH_REMATCH[2]:+ PSM3_SDMA=1}"
+}
+
+# pingpong JOB SIZE ROUNDS [SETTING...]: libfabric's ping-pong, checking every
+# byte. n1 sends first. PORT and AS (a command prefix) set jobs apart.
+pingpong() {
+	local job=$1 size=$2 rounds=$3 port=${PORT:-7471} server status=0 command
+	shift 3
+	command="cd $job && timeout $RUN_LIMIT ${AS:-} env ${PSM3_SETTINGS[*]} PSM3_DEVICES=self,nic $*"
+	command+=" fi_pingpong -p psm3 -e rdm -m tagged -c -S $size -I $rounds"
+	on n2 "$command -B $port" >"$job/n2.log" &
+	server=$!
+	on n2 "until [[ \$(</proc/net/tcp) == *':$(printf %04X "$port") 00000000:0000 0A'* ]]; do
+		((SECONDS < $RUN_LIMIT)) && sleep 0.3 || exit; done" || fail "no server: $(<"$job/n2.log")"
+	on n1 "$command -P $port n2" >"$job/n1.log" || status=$?
+	wait "$server" || status=$?
+	((status == 0)) || fail "fi_pingpong ended with status $status: $(last_words "$job"/n?.log)"
+	collect_counters "$job"
+}
+
+last_words() {
+	grep -av PSM3_IDENTIFY "$@" | tail -n 40
+}
+
+connected_qps() {
+	rdma resource show qp | awk '/type RC .*state RTS/ && !/ rqpn 0 /'
+}
+
+# Gathers the counters of a job's processes as lines of "HOST DEVICE NAME VALUE".
+collect_counters() {
+	local host
+	for host in n1 n2; do
+		on "$host" "awk -v host=$host -f tests/psm3/counters.awk $1/psm3-perf-stat-*" ||
+			fail "PSM3 left no counters on $host"
+	done >"$1/counters"
+}
+
+# counter JOB HOST[/DEVICE] NAME: the sum over the processes there.
+counter() {
+	awk -v place="$2" -v name="$3" '
+		($1 == place || $1 "/" $2 == place) && $3 == name { sum += $4 }
+		END { printf "%.0f\n", sum }' "$1/counters"
+}
+
+# expect JOB HOST[/DEVICE] NAME OPERATOR VALUE
+expect() {
+	local value
+	value=$(counter "$1" "$2" "$3")
+	test "$value" "$4" "$5" || fail "$2: $3 is $value, which is not $4 $5"
+}
+
+# expect_both JOB NAME OPERATOR VALUE
+expect_both() {
+	expect "$1" n1 "${@:2}"
+	expect "$1" n2 "${@:2}"
+}
+
+# show_counters JOB NAME...
+show_counters() {
+	local job=$1 name
+	shift
+	printf '%-28s %12s %12s\n' counter n1 n2
+	for name; do
+		printf '%-28s %12s %12s\n' "$name" "$(counter "$job" n1 "$name")" "$(counter "$job" n2 "$name")"
+	done
+}
+
+# The bytes that RDMA must carry each way in a ping-pong of $2 rounds of size $1.
+# PSM3 may copy the first message, if it is quicker than the connection.
+rdma_share() {
+	echo $(($1 * ($2 - 1)))
+}
+
+# expect_rv_writes JOB BYTES: rv wrote at least that much each way, from its own MRs.
+expect_rv_writes() {
+	expect_both "$1" rv_miss -gt 0
+	expect_both "$1" event.send_write_bytes -ge "$2"
+	expect_both "$1" event.recv_write_bytes -ge "$2"
+}
+
+# A count of bytes that ends early in the second message of size $1. It varies with the seed.
+into_second_message() {
+	RANDOM=$CASE_SEED
+	echo $(($1 + $1 / 8 + RANDOM * ($1 / 4 / 32768)))
+}
