@@ -4,20 +4,31 @@
 KDIR ?= /lib/modules/$(shell uname -r)/build
 # Objects stay out of the source directory, which the guests' kernels build from too.
 BUILD_DIR ?= $(CURDIR)/build
-kbuild = $(MAKE) -C "$(KDIR)" M="$(CURDIR)" MO="$(abspath $(BUILD_DIR))"
+# Where Rust metadata is kept, for headers that come without.
+METADATA_DIR ?= $(BUILD_DIR)/headers
+kbuild = headers=$$(scripts/complete-headers "$(KDIR)" "$(METADATA_DIR)") && \
+	$(MAKE) -C "$$headers" M="$(CURDIR)" MO="$(abspath $(BUILD_DIR))"
+release = $$(/sbin/modinfo --field vermagic rv.ko | cut -d " " -f 1)
 
-.PHONY: modules install clean demo demo-mpi test soak help
+.PHONY: modules install clean deb demo demo-mpi test soak help
 
 modules:
 	@scripts/check-kernel "$(KDIR)"
-	+$(kbuild) modules
+	+@$(kbuild) modules
 	cp "$(BUILD_DIR)/rv.ko" .
 
 install: modules
-	+$(kbuild) modules_install
+	+@$(kbuild) modules_install
+ifeq ($(INSTALL_MOD_PATH),)
+	@/sbin/depmod $(release)
+	@scripts/which-rv $(release)
+endif
 
 clean:
 	rm -rf "$(BUILD_DIR)" rv.ko
+
+deb:
+	@scripts/deb "$(BUILD_DIR)/deb"
 
 demo:
 	@scripts/vm --nodes 2 -- tests/psm3/demo
@@ -34,7 +45,8 @@ soak:
 help:
 	@echo 'make [KDIR=DIR]   build rv.ko for the running kernel, or the one in DIR'
 	@echo 'make install      install it (INSTALL_MOD_PATH=DIR stages it)'
-	@echo 'make clean        remove what those two built here'
+	@echo 'make clean        remove what was built here'
+	@echo 'make deb          build rv-dkms, rv-tools and rv-dev in build/deb'
 	@echo 'make demo         run PSM3 through rv between two guests'
 	@echo 'make demo-mpi     run NetPIPE and HPC Challenge on Open MPI likewise'
 	@echo 'make test         run the checks and tests [SUITES="NAME..."]'

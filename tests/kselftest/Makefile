@@ -1,0 +1,15 @@
+# SPDX-License-Identifier: GPL-2.0
+# Builds the selftests in a kernel tree, as tools/testing/selftests/rv.
+
+CARGO ?= cargo
+
+TEST_GEN_PROGS := rv-selftests
+EXTRA_CLEAN = $(OUTPUT)/target
+
+include ../lib.mk
+
+$(OUTPUT)/rv-selftests: FORCE
+	$(CARGO) build --manifest-path tools/Cargo.toml --target-dir $(OUTPUT)/target --bin rv-selftests
+	cp $(OUTPUT)/target/debug/rv-selftests $@
+
+.PHONY: FORCE
