@@ -574,7 +574,7 @@ struct rv_status_device {
 
 struct rv_status_job {
 	struct rv_status_record record;
-	__u64 id;		/* no id is used twice for one type */
+	__u64 id;		/* never used again, like a rank's */
 	__u8 loc_gid[16];
 	__u32 uid;		/* uids and pids are of the caller's namespaces */
 	__u32 q_depth;
@@ -599,7 +599,7 @@ struct rv_status_rank {
 
 struct rv_status_conn {
 	struct rv_status_record record;
-	__u64 id;
+	__u64 id;		/* conn_handle: unique within the job */
 	__u8 rem_gid[16];	/* zero where there is no GRH */
 	__u32 rem_addr;
 	__u32 resv;

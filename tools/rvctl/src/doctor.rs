@@ -1,0 +1,168 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! `rvctl doctor`: why a job could not use rv here.
+
+mod fabric;
+mod libfabric;
+
+use crate::{
+    cli,
+    module::{Module, Unavailable},
+    text::plural,
+};
+use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
+use serde::Serialize;
+use std::{fmt, fs, path::Path};
+
+/// Below this, PSM3's own buffers and its smallest cache do not fit.
+const LEAST_MEMLOCK_MIB: u64 = 64;
+/// `mr_cache_size`, for when no module is there to ask.
+const DEFAULT_CACHE_MIB: u64 = 256;
+
+#[derive(Serialize)]
+pub struct Diagnosis {
+    pub ok: bool,
+    checks: Vec<Check>,
+}
+
+#[derive(Serialize)]
+struct Check {
+    name: &'static str,
+    #[serde(flatten)]
+    finding: Finding,
+}
+
+/// Its strings are printable.
+#[derive(Serialize)]
+struct Finding {
+    verdict: Verdict,
+    detail: String,
+    remedy: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+enum Verdict {
+    Ok,
+    /// Jobs can use rv, but may be slower or harder to watch.
+    Warning,
+    /// A job would fail, or run without rv.
+    Problem,
+}
+
+impl Finding {
+    fn ok(detail: impl Into<String>) -> Self {
+        Self {
+            verdict: Verdict::Ok,
+            detail: detail.into(),
+            remedy: None,
+        }
+    }
+}
+
+impl Verdict {
+    fn because(self, detail: impl Into<String>, remedy: impl Into<String>) -> Finding {
+        Finding {
+            verdict: self,
+            detail: detail.into(),
+            remedy: Some(remedy.into()),
+        }
+    }
+}
+
+pub fn examine(options: &cli::Doctor) -> Diagnosis {
+    let mut findings = vec![("module", module())];
+    findings.extend(fabric::examine());
+    findings.push(("memlock", memlock()));
+    let libfabric = libfabric::examine(options.libfabric.as_deref());
+    findings.push(("libfabric", libfabric));
+    let checks = findings.into_iter();
+    let checks: Vec<_> = checks
+        .map(|(name, finding)| Check { name, finding })
+        .collect();
+    Diagnosis {
+        ok: checks.iter().all(|c| c.finding.verdict != Verdict::Problem),
+        checks,
+    }
+}
+
+fn module() -> Finding {
+    let why = match Module::open() {
+        Ok(module) => return Finding::ok(format!("rv is loaded, with ABI {}", module.abi)),
+        Err(why) => why,
+    };
+    let (verdict, remedy) = match why {
+        Unavailable::NotLoaded => (
+            Verdict::Problem,
+            "Run `modprobe rv`. If that finds no module, install rv-dkms.",
+        ),
+        Unavailable::CannotOpen(_) => (
+            Verdict::Problem,
+            "/dev/rv must exist with mode 0666, and a container must be given it.",
+        ),
+        Unavailable::Foreign => (
+            Verdict::Warning,
+            "Jobs can use it. To change over, remove Intel's rv.ko (`modinfo -n rv`), then run \
+             `depmod; rmmod rv; modprobe rv`.",
+        ),
+    };
+    verdict.because(why.to_string(), remedy)
+}
+
+fn memlock() -> Finding {
+    let limit = match getrlimit(Resource::RLIMIT_MEMLOCK) {
+        Ok((RLIM_INFINITY, _)) => return Finding::ok("locked memory is unlimited"),
+        Ok((limit, _)) => limit,
+        Err(_) => 0,
+    };
+    let cache = read_line(Path::new("/sys/module/rv/parameters/mr_cache_size")).parse();
+    let full_use = LEAST_MEMLOCK_MIB + cache.unwrap_or(DEFAULT_CACHE_MIB);
+    let detail = format!("locked memory is limited to {} KiB", limit >> 10);
+    let (verdict, effect) = match limit >> 20 {
+        mib if mib >= full_use => return Finding::ok(detail),
+        LEAST_MEMLOCK_MIB.. => (Verdict::Warning, "a full cache does not fit"),
+        _ if nix::unistd::geteuid().is_root() => (Verdict::Warning, "only root is exempt"),
+        _ => (Verdict::Problem, "too little for PSM3"),
+    };
+    verdict.because(
+        format!("{detail}: {effect}"),
+        format!(
+            "Raise it to {full_use} MiB or more: `* - memlock unlimited` in \
+             /etc/security/limits.conf, and LimitMEMLOCK=infinity in the launcher's service."
+        ),
+    )
+}
+
+/// Empty if it cannot be read.
+fn read_line(path: &Path) -> String {
+    let text = fs::read_to_string(path).unwrap_or_default();
+    text.trim_end().to_owned()
+}
+
+impl fmt::Display for Diagnosis {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        for Check { name, finding } in &self.checks {
+            let verdict = match finding.verdict {
+                Verdict::Ok => "ok",
+                Verdict::Warning => "warning",
+                Verdict::Problem => "PROBLEM",
+            };
+            writeln!(f, "{verdict:8} {name:10} {}", finding.detail)?;
+            if let Some(remedy) = &finding.remedy {
+                writeln!(f, "{:19} {remedy}", "")?;
+            }
+        }
+        let checks = self.checks.iter();
+        match checks
+            .filter(|c| c.finding.verdict == Verdict::Problem)
+            .count()
+        {
+            0 => writeln!(f, "\nNothing here would keep a job from using rv."),
+            count => writeln!(
+                f,
+                "\n{} would keep a job from using rv.",
+                plural(count, "problem")
+            ),
+        }
+    }
+}
