@@ -15,8 +15,6 @@ pub(crate) const RNR_RETRY_COUNT: u8 = 7;
 pub(crate) const CM_RESPONSE_TIMEOUT: u8 = 17;
 /// How often the CM resends a message.
 pub(crate) const MAX_CM_RETRIES: u8 = 15;
-/// The bits of a starting PSN.
-pub(crate) const PSN_MASK: u32 = 0x00ff_ffff;
 /// Feature bit: the sender can take and give credits.
 pub(crate) const FEATURE_CREDITS: u32 = 1 << 0;
 

@@ -7,7 +7,7 @@
 
 #![cfg(test)]
 
-#[path = "../../../rv_conn/credits.rs"]
+#[path = "../../../rv_rdma/credits.rs"]
 mod credits;
 #[path = "../../../rv_conn/machine.rs"]
 mod machine;

@@ -90,7 +90,6 @@ fn cm_parameters_are_the_captured_ones_but_for_the_retry_count() {
     assert_eq!(mad[71] & 7, RETRY_COUNT + 1);
     assert_eq!(mad[74] & 7, RNR_RETRY_COUNT);
     assert_eq!(mad[75] >> 4, MAX_CM_RETRIES);
-    assert_eq!(PSN_MASK.to_be_bytes(), [0, 255, 255, 255]);
 }
 
 #[test]

@@ -15,7 +15,7 @@
 /// A window holds at most four grants. So four may be in the batch of completions being handled,
 /// four more on their way, and [`CONTROL_CHAIN`] less one not yet reposted. The rest is for
 /// heartbeats.
-const RESERVE: u16 = 16;
+pub(crate) const RESERVE: u16 = 16;
 /// Reposting does not wait once this much of the reserve is in use.
 const CONTROL_CHAIN: u32 = 4;
 /// Otherwise it waits for this many receives, or a quarter of the window if that is less.

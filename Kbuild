@@ -1,0 +1,42 @@
+# SPDX-License-Identifier: GPL-2.0
+
+ifneq ($(KBUILD_EXTMOD),)
+CONFIG_INFINIBAND_RV ?= m
+endif
+
+obj-$(CONFIG_INFINIBAND_RV) += rv.o
+rv-y := rv_main.o abstractions/helpers.o
+
+ccflags-y += -I$(src)/include/uapi
+
+# Only Rust calls the helpers, so they have no prototypes.
+CFLAGS_REMOVE_abstractions/helpers.o := -Wmissing-prototypes -Wmissing-declarations
+
+# The `kernel` crate has no RDMA bindings. They are generated here, with the
+# kernel's own C flags less those that libclang does not know.
+rv-bindgen-keep := -D% -U% -I% -include %.h -nostdinc -std=% -O% -m64 -mcmodel=% \
+	-fms-% -funsigned-char -fshort-wchar -fsanitize=kernel-% --target=% \
+	-frandomize-layout-seed-file=% -Wp,-MMD%
+rv-bindgen-cflags = $(filter $(rv-bindgen-keep),$(subst -I ,-I,$(c_flags))) \
+	-w -fno-builtin -D__BINDGEN__
+
+quiet_cmd_rv_bindgen = BINDGEN $@
+      cmd_rv_bindgen = mkdir -p $(@D); \
+	$(BINDGEN) $< $(shell grep -Ev '^\#|^$$' $(word 2,$^)) \
+		--rust-target 1.85 --use-core --ctypes-prefix ffi --with-derive-default \
+		--no-layout-tests --no-doc-comments --no-debug '.*' --no-prepend-enum-name \
+		-o $@ -- $(rv-bindgen-cflags); \
+	sed -Ei 's/pub fn rv_helper_(\w+)/\#[link_name = "rv_helper_\1"] pub fn \1/; \
+		s/pub const RV_CONST_/pub const /' $@
+
+$(obj)/bindings_generated.rs: $(src)/abstractions/helpers.c \
+		$(src)/abstractions/bindings.bindgen FORCE
+	$(call if_changed_dep,rv_bindgen)
+
+$(obj)/uapi_generated.rs: $(src)/abstractions/uapi.h $(src)/abstractions/uapi.bindgen FORCE
+	$(call if_changed_dep,rv_bindgen)
+
+targets += bindings_generated.rs uapi_generated.rs
+
+$(obj)/rv_main.o: export RV_GENERATED := $(abspath $(obj))
+$(obj)/rv_main.o: $(obj)/bindings_generated.rs $(obj)/uapi_generated.rs

@@ -1,0 +1,285 @@
+// SPDX-License-Identifier: GPL-2.0
+/*
+ * Inline functions and macros that Rust cannot call. bindgen reads this file,
+ * and Kbuild drops the rv_helper_ and RV_CONST_ prefixes from the bindings.
+ */
+
+#include <linux/cgroup_rdma.h>
+#include <linux/interval_tree.h>
+#include <linux/memcontrol.h>
+#include <linux/mmu_notifier.h>
+#include <linux/random.h>
+#include <linux/sched/mm.h>
+#include <linux/vmalloc.h>
+#include <rdma/ib_addr.h>
+#include <rdma/ib_cache.h>
+#include <rdma/ib_cm.h>
+#include <rdma/ib_umem.h>
+#include <rdma/ib_verbs.h>
+#include <rdma/opa_addr.h>
+
+#ifdef __BINDGEN__
+const __poll_t RV_CONST_EPOLLIN = EPOLLIN | EPOLLRDNORM;
+const __poll_t RV_CONST_EPOLLHUP = EPOLLHUP;
+const unsigned int RV_CONST_IB_ACCESS_OPTIONAL_RANGE = IB_ACCESS_OPTIONAL;
+#endif
+
+/* Locks and work items */
+
+void rv_helper_spin_lock_bh(spinlock_t *lock)
+{
+	spin_lock_bh(lock);
+}
+
+int rv_helper_spin_trylock_bh(spinlock_t *lock)
+{
+	return spin_trylock_bh(lock);
+}
+
+void rv_helper_spin_unlock_bh(spinlock_t *lock)
+{
+	spin_unlock_bh(lock);
+}
+
+struct workqueue_struct *rv_helper_alloc_unbound_workqueue(const char *name)
+{
+	return alloc_workqueue("%s", WQ_UNBOUND, 0, name);
+}
+
+void rv_helper_init_work(struct work_struct *work, work_func_t func,
+			 struct lock_class_key *key)
+{
+	__INIT_WORK_KEY(work, func, 0, key);
+}
+
+void rv_helper_init_delayed_work(struct delayed_work *work, work_func_t func)
+{
+	INIT_DELAYED_WORK(work, func);
+}
+
+bool rv_helper_queue_work(struct workqueue_struct *wq, struct work_struct *work)
+{
+	return queue_work(wq, work);
+}
+
+bool rv_helper_queue_softirq_work(struct work_struct *work)
+{
+	return queue_work(system_bh_wq, work);
+}
+
+bool rv_helper_mod_delayed_work(struct workqueue_struct *wq,
+				struct delayed_work *work, unsigned long delay)
+{
+	return mod_delayed_work(wq, work, delay);
+}
+
+/* Memory and processes */
+
+void *rv_helper_vzalloc_accounted(unsigned long size)
+{
+	return __vmalloc(size, GFP_KERNEL_ACCOUNT | __GFP_ZERO | __GFP_NOWARN);
+}
+
+void rv_helper_mmu_interval_set_seq(struct mmu_interval_notifier *sub,
+				    unsigned long seq)
+{
+	mmu_interval_set_seq(sub, seq);
+}
+
+struct mm_struct *rv_helper_current_mm(void)
+{
+	return current->mm;
+}
+
+s64 rv_helper_pinned_pages(struct mm_struct *mm)
+{
+	return atomic64_read(&mm->pinned_vm);
+}
+
+unsigned long rv_helper_memlock_limit(void)
+{
+	return rlimit(RLIMIT_MEMLOCK);
+}
+
+bool rv_helper_may_exceed_memlock(void)
+{
+	return ns_capable_noaudit(&init_user_ns, CAP_IPC_LOCK);
+}
+
+unsigned long rv_helper_totalram_pages(void)
+{
+	return totalram_pages();
+}
+
+struct mem_cgroup *rv_helper_get_current_memcg(void)
+{
+	return get_mem_cgroup_from_mm(current->mm);
+}
+
+void rv_helper_mem_cgroup_put(struct mem_cgroup *memcg)
+{
+	mem_cgroup_put(memcg);
+}
+
+struct mem_cgroup *rv_helper_set_active_memcg(struct mem_cgroup *memcg)
+{
+	return set_active_memcg(memcg);
+}
+
+struct net *rv_helper_current_net(void)
+{
+	return current->nsproxy ? current->nsproxy->net_ns : &init_net;
+}
+
+struct net *rv_helper_dev_net_rcu(const struct net_device *ndev)
+{
+	return dev_net_rcu(ndev);
+}
+
+int rv_helper_dev_ifindex(const struct net_device *ndev)
+{
+	return READ_ONCE(ndev->ifindex);
+}
+
+u64 rv_helper_net_cookie(const struct net *net)
+{
+	return net->net_cookie;
+}
+
+int rv_helper_numa_node_id(void)
+{
+	return cpu_to_node(raw_smp_processor_id());
+}
+
+u32 rv_helper_get_random_u32(void)
+{
+	return get_random_u32();
+}
+
+/* RDMA */
+
+bool rv_helper_rdma_is_port_valid(const struct ib_device *device, u32 port)
+{
+	return rdma_is_port_valid(device, port);
+}
+
+bool rv_helper_rdma_protocol_roce(const struct ib_device *device, u32 port)
+{
+	return rdma_protocol_roce(device, port);
+}
+
+bool rv_helper_rdma_cap_ib_cm(const struct ib_device *device, u32 port)
+{
+	return rdma_cap_ib_cm(device, port);
+}
+
+bool rv_helper_ib_uses_virt_dma(struct ib_device *device)
+{
+	return ib_uses_virt_dma(device);
+}
+
+/* Drivers spread their vectors over the CPUs in this order. */
+int rv_helper_vector_to_node(struct ib_device *device, u32 vector)
+{
+	return cpu_to_node(cpumask_local_spread(vector, ibdev_to_node(device)));
+}
+
+enum rdma_ah_attr_type rv_helper_rdma_ah_find_type(struct ib_device *device,
+						   u32 port)
+{
+	return rdma_ah_find_type(device, port);
+}
+
+void rv_helper_rdma_ah_set_dlid(struct rdma_ah_attr *attr, u32 dlid)
+{
+	rdma_ah_set_dlid(attr, dlid);
+}
+
+void rv_helper_rdma_gid2ip(struct sockaddr *out, const union ib_gid *gid)
+{
+	rdma_gid2ip(out, gid);
+}
+
+bool rv_helper_ib_is_opa_gid(const union ib_gid *gid)
+{
+	return ib_is_opa_gid(gid);
+}
+
+u32 rv_helper_opa_get_lid_from_gid(const union ib_gid *gid)
+{
+	return opa_get_lid_from_gid(gid);
+}
+
+__be32 rv_helper_sa_path_get_slid(struct sa_path_rec *rec)
+{
+	return sa_path_get_slid(rec);
+}
+
+__be32 rv_helper_sa_path_get_dlid(struct sa_path_rec *rec)
+{
+	return sa_path_get_dlid(rec);
+}
+
+struct ib_pd *rv_helper_ib_alloc_pd(struct ib_device *device)
+{
+	return ib_alloc_pd(device, 0);
+}
+
+void rv_helper_ib_dealloc_pd(struct ib_pd *pd)
+{
+	ib_dealloc_pd(pd);
+}
+
+struct ib_cq *rv_helper_ib_create_cq(struct ib_device *device,
+				     ib_comp_handler completed,
+				     void (*event)(struct ib_event *, void *),
+				     void *context,
+				     const struct ib_cq_init_attr *attr)
+{
+	return ib_create_cq(device, completed, event, context, attr);
+}
+
+void rv_helper_ib_destroy_cq(struct ib_cq *cq)
+{
+	ib_destroy_cq(cq);
+}
+
+int rv_helper_ib_poll_cq(struct ib_cq *cq, int count, struct ib_wc *wc)
+{
+	return ib_poll_cq(cq, count, wc);
+}
+
+int rv_helper_ib_req_notify_cq(struct ib_cq *cq, enum ib_cq_notify_flags flags)
+{
+	return ib_req_notify_cq(cq, flags);
+}
+
+struct ib_qp *rv_helper_ib_create_qp(struct ib_pd *pd,
+				     struct ib_qp_init_attr *attr)
+{
+	return ib_create_qp(pd, attr);
+}
+
+int rv_helper_ib_post_send(struct ib_qp *qp, const struct ib_send_wr *wr,
+			   const struct ib_send_wr **bad_wr)
+{
+	return ib_post_send(qp, wr, bad_wr);
+}
+
+int rv_helper_ib_post_recv(struct ib_qp *qp, const struct ib_recv_wr *wr,
+			   const struct ib_recv_wr **bad_wr)
+{
+	return ib_post_recv(qp, wr, bad_wr);
+}
+
+void rv_helper_ib_update_fast_reg_key(struct ib_mr *mr, u8 key)
+{
+	ib_update_fast_reg_key(mr, key);
+}
+
+struct ib_umem *rv_helper_ib_umem_get_va(struct ib_device *device,
+					 unsigned long addr, size_t size,
+					 int access)
+{
+	return ib_umem_get_va(device, addr, size, access);
+}

@@ -1,0 +1,25 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Safe wrappers for what the `kernel` crate lacks. All unsafe code of the module is here.
+//!
+//! # Dropping and sleeping
+//!
+//! Most RDMA objects sleep when they are destroyed, and each type says whether it does. Whatever
+//! softirq code or a spinlock's holder can let go of is behind a [`shared::Shared`], whose drop
+//! never sleeps.
+
+#![allow(unsafe_code)]
+
+mod bindings;
+
+pub(crate) mod actor;
+pub(crate) mod interval_tree;
+pub(crate) mod lock;
+pub(crate) mod misc_device;
+pub(crate) mod mmu_notifier;
+pub(crate) mod param;
+pub(crate) mod process;
+pub(crate) mod rdma;
+pub(crate) mod shared;
+pub(crate) mod uapi;
+pub(crate) mod user_buffer;

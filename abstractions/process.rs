@@ -1,0 +1,95 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Facts about the calling process, and charging memory to it later.
+
+use super::bindings;
+use kernel::{page::PAGE_SIZE, prelude::*};
+
+/// The caller's real user ID in the initial user namespace.
+pub(crate) fn uid() -> u32 {
+    current!().uid().into_raw().val
+}
+
+/// Names a network namespace. No other one ever gets the same name.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct NetNamespace(pub(super) u64);
+
+impl NetNamespace {
+    /// The caller's network namespace.
+    pub(crate) fn current() -> Self {
+        // SAFETY: Only a task itself can leave its namespace.
+        Self(unsafe { bindings::net_cookie(bindings::current_net()) })
+    }
+}
+
+/// The NUMA node that the caller is running on.
+pub(crate) fn numa_node() -> i32 {
+    // SAFETY: There are no preconditions.
+    unsafe { bindings::numa_node_id() }
+}
+
+/// The machine's memory, in bytes.
+pub(crate) fn total_memory() -> usize {
+    // SAFETY: There are no preconditions.
+    unsafe { bindings::totalram_pages() }.saturating_mul(PAGE_SIZE)
+}
+
+/// What the caller has pinned and may pin, in bytes.
+pub(crate) struct Memlock {
+    pub(crate) pinned: usize,
+    pub(crate) limit: usize,
+}
+
+impl Memlock {
+    /// `None` if `RLIMIT_MEMLOCK` does not bind the caller.
+    pub(crate) fn current() -> Option<Self> {
+        let mm = current!().mm()?.as_raw();
+        // SAFETY: `mm` is the caller's own, and the other two calls only look at the caller.
+        unsafe {
+            (!bindings::may_exceed_memlock()).then(|| Self {
+                pinned: (bindings::pinned_pages(mm.cast()) as usize).saturating_mul(PAGE_SIZE),
+                limit: bindings::memlock_limit(),
+            })
+        }
+    }
+}
+
+/// A memory cgroup. Dropping never sleeps.
+///
+/// # Invariants
+///
+/// The pointer is null, or owns a reference.
+pub(crate) struct MemoryCgroup(*mut bindings::mem_cgroup);
+
+// SAFETY: A cgroup may be used and released on any thread.
+unsafe impl Send for MemoryCgroup {}
+// SAFETY: As above.
+unsafe impl Sync for MemoryCgroup {}
+
+impl MemoryCgroup {
+    /// The caller's cgroup.
+    pub(crate) fn current() -> Self {
+        // SAFETY: There are no preconditions.
+        // INVARIANT: It returns a reference, or null if there are no memory cgroups.
+        Self(unsafe { bindings::get_current_memcg() })
+    }
+
+    /// Charges the accounted allocations of `work` to this cgroup.
+    ///
+    /// The setting is per task or, while softirqs are served, per CPU.
+    pub(crate) fn charge<R>(&self, work: impl FnOnce() -> R) -> R {
+        // SAFETY: By the invariant the cgroup is alive until the setting is undone below.
+        let previous = unsafe { bindings::set_active_memcg(self.0) };
+        let result = work();
+        // SAFETY: Whoever set `previous` is further up this stack, and keeps it alive.
+        unsafe { bindings::set_active_memcg(previous) };
+        result
+    }
+}
+
+impl Drop for MemoryCgroup {
+    fn drop(&mut self) {
+        // SAFETY: By the invariant the reference is ours. Null is allowed.
+        unsafe { bindings::mem_cgroup_put(self.0) };
+    }
+}

@@ -1,0 +1,21 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Kernel verbs and the InfiniBand connection manager.
+//!
+//! Each object keeps alive what it needs: a queue pair its protection domain and completion queue,
+//! a region its pinned pages, a posted write its region, and all of them the device.
+
+pub(crate) mod address;
+pub(crate) mod cgroup;
+pub(crate) mod client;
+pub(crate) mod cm;
+pub(crate) mod cq;
+pub(crate) mod device;
+pub(crate) mod listener;
+pub(crate) mod mr;
+pub(crate) mod path;
+pub(crate) mod pd;
+pub(crate) mod qp;
+pub(crate) mod registrar;
+pub(crate) mod route;
+pub(crate) mod work_queues;

@@ -1,0 +1,196 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! GIDs, and the table of them that each port has.
+//!
+//! C header: `include/rdma/ib_cache.h`
+
+use super::device::Device;
+use crate::abstractions::{bindings, process::NetNamespace};
+use core::net::Ipv6Addr;
+use kernel::{error::from_err_ptr, fmt, prelude::*, sync::rcu};
+
+/// A port's address, in network order.
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Gid(pub(crate) [u8; 16]);
+
+impl Gid {
+    pub(super) fn from_raw(raw: bindings::ib_gid) -> Self {
+        // SAFETY: Every member of the union is 16 bytes of plain data.
+        Self(unsafe { raw.raw })
+    }
+
+    pub(super) fn to_raw(self) -> bindings::ib_gid {
+        bindings::ib_gid { raw: self.0 }
+    }
+}
+
+impl fmt::Display for Gid {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        core::fmt::Display::fmt(&Ipv6Addr::from(self.0).to_canonical(), f)
+    }
+}
+
+/// The network interface behind a RoCE GID.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Interface {
+    pub(crate) namespace: NetNamespace,
+    index: i32,
+}
+
+impl Interface {
+    /// The interface of a GID table entry, if it has one.
+    ///
+    /// # Safety
+    ///
+    /// `attr` must be an entry that is not freed during the call.
+    pub(super) unsafe fn of(attr: *const bindings::ib_gid_attr) -> Option<Self> {
+        let _rcu = rcu::read_lock();
+        // SAFETY: The entry is valid, and RCU protects its network device and that one's
+        // namespace.
+        unsafe {
+            let ndev = from_err_ptr(bindings::rdma_read_gid_attr_ndev_rcu(attr)).ok()?;
+            Some(Self {
+                namespace: NetNamespace(bindings::net_cookie(bindings::dev_net_rcu(ndev))),
+                index: bindings::dev_ifindex(ndev),
+            })
+        }
+    }
+}
+
+/// A local address: a GID on one port.
+///
+/// It names the GID by value, because one that is removed and added again changes its index.
+/// Dropping never sleeps.
+///
+/// # Invariants
+///
+/// `port` is a port of `device`, and has a connection manager.
+#[derive(Clone)]
+pub(crate) struct Address {
+    device: Device,
+    port: u32,
+    gid: Gid,
+    gid_type: bindings::ib_gid_type,
+    interface: Option<Interface>,
+}
+
+impl Address {
+    /// The address that is now at `index` of a port's table. `ENOENT` if there is none.
+    pub(crate) fn at(device: &Device, port: u32, index: u16) -> Result<Self> {
+        if !device.has_cm_port(port) {
+            return Err(ENOENT);
+        }
+        let entry = GidEntry::at(device, port, index).map_err(|_| ENOENT)?;
+        let (gid, gid_type, interface) = entry.contents();
+        // INVARIANT: The port was checked above.
+        let address = Self {
+            device: device.clone(),
+            port,
+            gid,
+            gid_type,
+            interface,
+        };
+        // An entry that is being removed loses its interface first.
+        if address.is_roce() && interface.is_none() {
+            return Err(ENOENT);
+        }
+        Ok(address)
+    }
+
+    /// The device.
+    pub(crate) fn device(&self) -> &Device {
+        &self.device
+    }
+
+    /// The port, counted from 1.
+    pub(crate) fn port(&self) -> u32 {
+        self.port
+    }
+
+    /// The GID.
+    pub(crate) fn gid(&self) -> Gid {
+        self.gid
+    }
+
+    /// The network interface. Only RoCE has one.
+    pub(crate) fn interface(&self) -> Option<Interface> {
+        self.interface
+    }
+
+    /// Whether the port runs over Ethernet.
+    pub(crate) fn is_roce(&self) -> bool {
+        // SAFETY: By the invariant, the port is valid.
+        unsafe { bindings::rdma_protocol_roce(self.device.as_raw(), self.port) }
+    }
+
+    /// Whether the port is active and still has the GID.
+    pub(crate) fn is_usable(&self) -> bool {
+        let mut state = bindings::IB_PORT_NOP;
+        // SAFETY: The device is valid, and `state` is writable. It stays as it is on an error.
+        unsafe { bindings::ib_get_cached_port_state(self.device.as_raw(), self.port, &mut state) };
+        state == bindings::IB_PORT_ACTIVE && self.entry().is_ok()
+    }
+
+    pub(super) fn gid_type(&self) -> bindings::ib_gid_type {
+        self.gid_type
+    }
+
+    /// The table entry that has this address now.
+    pub(super) fn entry(&self) -> Result<GidEntry> {
+        // The core's exported searches need a reference to the network device.
+        let entries = (0..=u16::MAX).map(|index| GidEntry::at(&self.device, self.port, index));
+        let entries = entries.take_while(|entry| !matches!(entry, Err(EINVAL)));
+        let wanted = (self.gid, self.gid_type, self.interface);
+        let found = entries.flatten().find(|entry| entry.contents() == wanted);
+        found.ok_or(ENOENT)
+    }
+}
+
+/// A reference to an entry of a GID table. Dropping never sleeps.
+///
+/// # Invariants
+///
+/// `attr` owns a reference to an entry of the device.
+pub(super) struct GidEntry {
+    attr: *const bindings::ib_gid_attr,
+    _device: Device,
+}
+
+// SAFETY: An entry may be used and released on any thread.
+unsafe impl Send for GidEntry {}
+
+impl GidEntry {
+    /// The entry at `index`. `EINVAL` past the end of the table, and another error for a gap.
+    fn at(device: &Device, port: u32, index: u16) -> Result<Self> {
+        // SAFETY: The device is valid, and the core checks the port and the index.
+        let attr = unsafe { bindings::rdma_get_gid_attr(device.as_raw(), port, index.into()) };
+        // INVARIANT: It returns a reference or an error.
+        Ok(Self {
+            attr: from_err_ptr(attr.cast_mut())?,
+            _device: device.clone(),
+        })
+    }
+
+    fn contents(&self) -> (Gid, bindings::ib_gid_type, Option<Interface>) {
+        let attr = self.attr;
+        // SAFETY: By the invariant the entry is alive. Its GID and type do not change.
+        unsafe {
+            (
+                Gid::from_raw((*attr).gid),
+                (*attr).gid_type,
+                Interface::of(attr),
+            )
+        }
+    }
+
+    pub(super) fn as_raw(&self) -> *const bindings::ib_gid_attr {
+        self.attr
+    }
+}
+
+impl Drop for GidEntry {
+    fn drop(&mut self) {
+        // SAFETY: By the invariant the reference is ours.
+        unsafe { bindings::rdma_put_gid_attr(self.attr) };
+    }
+}

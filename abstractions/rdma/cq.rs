@@ -1,0 +1,353 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Completion queues that are polled in batches, in a softirq.
+//!
+//! `ib_alloc_cq` calls back once for each completion, with no word of where a batch ends.
+//!
+//! C header: `include/rdma/ib_verbs.h`
+
+use super::device::Device;
+use crate::abstractions::{bindings, shared::Shared};
+use core::{cell::UnsafeCell, ptr, slice};
+use kernel::{
+    error::from_err_ptr,
+    prelude::*,
+    static_lock_class,
+    sync::{
+        atomic::{Acquire, Atomic, Relaxed, Release},
+        SetOnce,
+    },
+    types::Opaque,
+};
+
+/// The most completions in a batch.
+pub(crate) const BATCH: usize = 32;
+
+/// Batches that are handled before other softirq work gets a turn.
+const BATCHES_PER_TURN: usize = 8;
+
+/// How a work request ended: an `ib_wc_status`.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Status(bindings::ib_wc_status);
+
+impl Status {
+    /// It was carried out.
+    pub(crate) const SUCCESS: Self = Self(bindings::IB_WC_SUCCESS);
+    /// Its queue pair failed first.
+    pub(crate) const FLUSHED: Self = Self(bindings::IB_WC_WR_FLUSH_ERR);
+
+    /// The number that verbs gives it.
+    pub(crate) fn code(self) -> u8 {
+        self.0 as u8
+    }
+
+    /// What it means.
+    pub(crate) fn description(self) -> &'static CStr {
+        // SAFETY: This returns a static string for any value.
+        unsafe { CStr::from_char_ptr(bindings::ib_wc_status_msg(self.0)) }
+    }
+}
+
+/// A completion that a device has reported. Safe code cannot make one up.
+#[repr(transparent)]
+pub(crate) struct WorkCompletion(bindings::ib_wc);
+
+impl WorkCompletion {
+    /// The ID of the request.
+    #[inline]
+    pub(super) fn id(&self) -> u64 {
+        // SAFETY: Every request on these queues has a `wr_id`.
+        unsafe { self.0.__bindgen_anon_1.wr_id }
+    }
+
+    #[inline]
+    pub(super) fn set_id(&mut self, id: u64) {
+        self.0.__bindgen_anon_1.wr_id = id;
+    }
+
+    /// How the request ended.
+    #[inline]
+    pub(crate) fn status(&self) -> Status {
+        Status(self.0.status)
+    }
+
+    /// For a good receive: whether an RDMA write used it, and not a send.
+    #[inline]
+    pub(crate) fn is_write(&self) -> bool {
+        self.0.opcode == bindings::IB_WC_RECV_RDMA_WITH_IMM
+    }
+
+    /// For a good receive: the bytes transferred.
+    #[inline]
+    pub(crate) fn len(&self) -> u32 {
+        self.0.byte_len
+    }
+
+    /// For a good receive: the immediate data, in host order.
+    #[inline]
+    pub(crate) fn immediate(&self) -> Option<u32> {
+        // SAFETY: Both members of the union are plain 32-bit integers.
+        let data = u32::from_be(unsafe { self.0.ex.imm_data });
+        (self.0.wc_flags as u32 & bindings::IB_WC_WITH_IMM != 0).then_some(data)
+    }
+}
+
+/// Takes the completions of a queue. All calls are in a softirq, and never two at once.
+pub(crate) trait Handler: Send + Sync + 'static {
+    /// Working space that only these calls use.
+    type Scratch: Send;
+
+    /// How many completions can be taken now. After 0, it is asked again shortly.
+    fn capacity(&self, scratch: &mut Self::Scratch) -> usize;
+
+    /// Handles a batch, oldest first.
+    fn completed(&self, scratch: &mut Self::Scratch, batch: &mut [WorkCompletion]);
+
+    /// The queue has overflowed or broken, and may have lost completions.
+    fn failed(&self);
+}
+
+/// An `ib_cq`. Dropping sleeps.
+///
+/// # Invariants
+///
+/// `raw` is a queue on `device`, and outlives the queue pairs that use it.
+pub(super) struct RawCq {
+    raw: *mut bindings::ib_cq,
+    device: Device,
+}
+
+// SAFETY: Verbs on a queue may be called from any thread, concurrently.
+unsafe impl Send for RawCq {}
+// SAFETY: As above.
+unsafe impl Sync for RawCq {}
+
+impl RawCq {
+    /// Creates a queue, which is not armed.
+    ///
+    /// # Safety
+    ///
+    /// It must be safe to call the handlers with `context`, in any context, until the result has
+    /// been dropped.
+    pub(super) unsafe fn new(
+        device: &Device,
+        entries: u32,
+        vector: u32,
+        on_completion: unsafe extern "C" fn(*mut bindings::ib_cq, *mut c_void),
+        on_event: Option<unsafe extern "C" fn(*mut bindings::ib_event, *mut c_void)>,
+        context: *const c_void,
+    ) -> Result<Self> {
+        let limits = device.limits();
+        if !(1..=limits.cq_entries).contains(&entries) || vector >= limits.vectors.max(1) {
+            return Err(EINVAL);
+        }
+        let attr = bindings::ib_cq_init_attr {
+            cqe: entries,
+            comp_vector: vector,
+            flags: 0,
+        };
+        // SAFETY: The device is valid, and the caller answers for the handlers.
+        let raw = from_err_ptr(unsafe {
+            let context = context.cast_mut();
+            bindings::ib_create_cq(
+                device.as_raw(),
+                Some(on_completion),
+                on_event,
+                context,
+                &attr,
+            )
+        })?;
+        // INVARIANT: It has just been created.
+        Ok(Self {
+            raw,
+            device: device.clone(),
+        })
+    }
+
+    pub(super) fn as_raw(&self) -> *mut bindings::ib_cq {
+        self.raw
+    }
+
+    pub(super) fn device(&self) -> &Device {
+        &self.device
+    }
+
+    /// Takes completions into `buffer`.
+    #[inline]
+    pub(super) fn poll<'a>(&self, buffer: &'a mut [bindings::ib_wc]) -> &'a mut [WorkCompletion] {
+        // SAFETY: By the invariant the queue is valid, and there is room for that many.
+        let count =
+            unsafe { bindings::ib_poll_cq(self.raw, buffer.len() as c_int, buffer.as_mut_ptr()) };
+        // SAFETY: The driver filled no more than it was given, and the wrapper is transparent.
+        unsafe { slice::from_raw_parts_mut(buffer.as_mut_ptr().cast(), count.max(0) as usize) }
+    }
+
+    /// Asks for a callback at the next completion. Returns whether one may have come before that.
+    #[inline]
+    pub(super) fn arm(&self) -> bool {
+        let flags = bindings::IB_CQ_NEXT_COMP | bindings::IB_CQ_REPORT_MISSED_EVENTS;
+        // SAFETY: By the invariant the queue is valid.
+        unsafe { bindings::ib_req_notify_cq(self.raw, flags) > 0 }
+    }
+}
+
+impl Drop for RawCq {
+    fn drop(&mut self) {
+        // SAFETY: By the invariant it is valid and unused. This waits for its handlers.
+        unsafe { bindings::ib_destroy_cq(self.raw) };
+    }
+}
+
+struct Polling<S> {
+    buffer: [bindings::ib_wc; BATCH],
+    scratch: S,
+}
+
+/// A completion queue and its handler.
+///
+/// # Invariants
+///
+/// `raw` is set before the value is handed out. Only the work item uses `polling`.
+#[pin_data(PinnedDrop)]
+#[repr(C)]
+pub(crate) struct CompletionQueue<H: Handler> {
+    #[pin]
+    work: Opaque<bindings::work_struct>,
+    /// Dropped before everything that its handlers use.
+    raw: SetOnce<RawCq>,
+    failed: Atomic<u32>,
+    polling: KBox<UnsafeCell<Polling<H::Scratch>>>,
+    handler: H,
+}
+
+// SAFETY: The handler and its scratch space are `Send`, and the work item is tied to no thread.
+unsafe impl<H: Handler> Send for CompletionQueue<H> {}
+// SAFETY: The handler is `Sync`, and by the invariant `polling` is not shared.
+unsafe impl<H: Handler> Sync for CompletionQueue<H> {}
+
+impl<H: Handler> CompletionQueue<H> {
+    /// Creates a queue that holds at least `entries` completions.
+    pub(crate) fn new(
+        device: &Device,
+        entries: u32,
+        vector: u32,
+        handler: H,
+        scratch: H::Scratch,
+    ) -> Result<Shared<Self>> {
+        let polling = KBox::init(
+            init!(Polling {
+                buffer <- pin_init::init_array_from_fn(|_| bindings::ib_wc::default()),
+                scratch,
+            }),
+            GFP_KERNEL_ACCOUNT,
+        )?;
+        // SAFETY: `UnsafeCell` is transparent.
+        let polling = unsafe { KBox::from_raw(KBox::into_raw(polling).cast()) };
+        let queue = Shared::pin_init(pin_init!(Self {
+            // SAFETY: `slot` is valid and pinned, the key is static, and the item is the first
+            // field of a `Self`, as `run` requires.
+            work <- Opaque::ffi_init(|slot| unsafe {
+                bindings::init_work(slot, Some(Self::run), static_lock_class!().as_ptr().cast())
+            }),
+            raw: SetOnce::new(),
+            failed: Atomic::new(0),
+            polling,
+            handler,
+        }))?;
+        // SAFETY: The context is a pinned `Self`, which owns the result and outlives it.
+        let raw = unsafe {
+            let context = ptr::from_ref::<Self>(&queue).cast();
+            let on_event = Some(Self::on_event as unsafe extern "C" fn(_, _));
+            RawCq::new(
+                device,
+                entries,
+                vector,
+                Self::on_completion,
+                on_event,
+                context,
+            )
+        }?;
+        // No queue pair uses it yet, so nothing is missed.
+        raw.arm();
+        // INVARIANT: It is set here.
+        queue.raw.populate(raw);
+        Ok(queue)
+    }
+
+    /// The handler.
+    pub(crate) fn handler(&self) -> &H {
+        &self.handler
+    }
+
+    pub(super) fn raw(&self) -> Result<&RawCq> {
+        self.raw.as_ref().ok_or(EINVAL)
+    }
+
+    /// A driver's callback can hold the lock that polling takes, so this is all that it does.
+    ///
+    /// # Safety
+    ///
+    /// `this` must be a `Self` whose queue has not been destroyed.
+    unsafe extern "C" fn on_completion(_cq: *mut bindings::ib_cq, this: *mut c_void) {
+        // SAFETY: The work item comes first, and is either usable or disabled.
+        unsafe { bindings::queue_softirq_work(this.cast()) };
+    }
+
+    /// # Safety
+    ///
+    /// As for [`Self::on_completion`].
+    unsafe extern "C" fn on_event(_event: *mut bindings::ib_event, this: *mut c_void) {
+        // SAFETY: Guaranteed by the caller. No reference to the whole is made, since it may be
+        // in the middle of being dropped.
+        unsafe {
+            (*this.cast::<Self>()).failed.store(1, Release);
+            bindings::queue_softirq_work(this.cast());
+        }
+    }
+
+    /// # Safety
+    ///
+    /// Only the workqueue may call this, on the `work` of a `Self`.
+    unsafe extern "C" fn run(work: *mut bindings::work_struct) {
+        // SAFETY: The item is the first field, and dropping starts by waiting for it.
+        let this = unsafe { &*work.cast::<Self>() };
+        // SAFETY: A work item does not run twice at once.
+        let polling = unsafe { &mut *this.polling.get() };
+        if this.failed.load(Relaxed) != 0 && this.failed.xchg(0, Acquire) != 0 {
+            this.handler.failed();
+        }
+        if !this.poll(polling) {
+            // SAFETY: The item is valid, see above.
+            unsafe { bindings::queue_softirq_work(work) };
+        }
+    }
+
+    /// Handles completions for one turn. Returns whether the queue is empty and armed.
+    fn poll(&self, Polling { buffer, scratch }: &mut Polling<H::Scratch>) -> bool {
+        let Some(raw) = self.raw.as_ref() else {
+            return true;
+        };
+        for _ in 0..BATCHES_PER_TURN {
+            let wanted = self.handler.capacity(scratch).min(BATCH);
+            let Some(buffer @ [_, ..]) = buffer.get_mut(..wanted) else {
+                break;
+            };
+            let batch = raw.poll(buffer);
+            if !batch.is_empty() {
+                self.handler.completed(scratch, batch);
+            }
+            if batch.len() < wanted && !raw.arm() {
+                return true;
+            }
+        }
+        false
+    }
+}
+
+#[pinned_drop]
+impl<H: Handler> PinnedDrop for CompletionQueue<H> {
+    fn drop(self: Pin<&mut Self>) {
+        // SAFETY: The item is initialised. From here on, queueing it does nothing.
+        unsafe { bindings::disable_work_sync(self.work.get()) };
+    }
+}

@@ -1,0 +1,139 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! RDMA devices and their limits.
+//!
+//! C header: `include/rdma/ib_verbs.h`
+
+use crate::abstractions::bindings;
+use kernel::{
+    fmt,
+    prelude::*,
+    str::BStr,
+    sync::{Arc, Completion},
+};
+
+/// The size of a device name, with its NUL.
+pub(crate) const NAME_SIZE: usize = 64;
+
+/// What a device can do.
+#[derive(Clone, Copy)]
+pub(crate) struct Limits {
+    /// Requests in one work queue.
+    pub(crate) queue_depth: u32,
+    /// Entries in one completion queue.
+    pub(crate) cq_entries: u32,
+    /// Pages in one fast registration.
+    pub(crate) fast_reg_pages: u32,
+    /// Completion vectors.
+    pub(crate) vectors: u32,
+}
+
+struct Lease {
+    raw: *mut bindings::ib_device,
+    released: Arc<Completion>,
+}
+
+// SAFETY: A device may be used from any thread, and the core does its own locking.
+unsafe impl Send for Lease {}
+// SAFETY: As above.
+unsafe impl Sync for Lease {}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        self.released.complete_all();
+    }
+}
+
+/// An RDMA device, whose removal waits for this value. Dropping never sleeps.
+///
+/// # Invariants
+///
+/// `raw` is a device on which this module's client may make verbs calls.
+#[derive(Clone)]
+pub(crate) struct Device(Arc<Lease>);
+
+impl Device {
+    /// Wraps a device. `released` completes when the result and its clones are gone.
+    ///
+    /// # Safety
+    ///
+    /// If this succeeds, `raw` must stay usable until then.
+    pub(super) unsafe fn new(
+        raw: *mut bindings::ib_device,
+        released: Arc<Completion>,
+    ) -> Result<Self> {
+        // INVARIANT: Guaranteed by the caller.
+        Ok(Self(Arc::new(Lease { raw, released }, GFP_KERNEL)?))
+    }
+
+    pub(super) fn as_raw(&self) -> *mut bindings::ib_device {
+        self.0.raw
+    }
+
+    /// Whether both are the same device.
+    pub(crate) fn is(&self, other: &Self) -> bool {
+        self.as_raw() == other.as_raw()
+    }
+
+    /// The current name, padded with NULs.
+    pub(crate) fn name(&self) -> [u8; NAME_SIZE] {
+        // SAFETY: By the invariant the device is valid. A rename can race, as it does with readers
+        // in C, and then gives a mixture of two names.
+        let mut name: [u8; NAME_SIZE] =
+            unsafe { (&raw const (*self.as_raw()).name).read_volatile() };
+        name.iter_mut()
+            .skip_while(|byte| **byte != 0)
+            .for_each(|byte| *byte = 0);
+        name
+    }
+
+    /// Whether the caller's network namespace may use the device.
+    pub(crate) fn is_visible(&self) -> bool {
+        // SAFETY: By the invariant the device is valid, and the caller keeps its namespace alive.
+        unsafe { bindings::rdma_dev_access_netns(self.as_raw(), bindings::current_net()) }
+    }
+
+    /// The device's limits.
+    pub(crate) fn limits(&self) -> Limits {
+        let raw = self.as_raw();
+        // SAFETY: By the invariant the device is registered, after which these do not change.
+        unsafe {
+            Limits {
+                queue_depth: (*raw).attrs.max_qp_wr,
+                cq_entries: (*raw).attrs.max_cqe,
+                fast_reg_pages: (*raw).attrs.max_fast_reg_page_list_len,
+                vectors: (*raw).num_comp_vectors as u32,
+            }
+        }
+    }
+
+    /// The NUMA node that a completion vector is expected to interrupt.
+    pub(crate) fn vector_node(&self, vector: u32) -> i32 {
+        // SAFETY: By the invariant the device is valid. Any number is allowed.
+        unsafe { bindings::vector_to_node(self.as_raw(), vector) }
+    }
+
+    /// Whether the CPU copies the data, in place of DMA.
+    pub(super) fn copies_in_software(&self) -> bool {
+        // SAFETY: By the invariant the device is valid.
+        unsafe { bindings::ib_uses_virt_dma(self.as_raw()) }
+    }
+
+    /// Whether `port` exists and has an InfiniBand connection manager.
+    pub(super) fn has_cm_port(&self, port: u32) -> bool {
+        // SAFETY: By the invariant the device is valid, and the port is checked before its use.
+        unsafe {
+            bindings::rdma_is_port_valid(self.as_raw(), port)
+                && bindings::rdma_cap_ib_cm(self.as_raw(), port)
+        }
+    }
+}
+
+/// The name, with what is not printable escaped.
+impl fmt::Display for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let name = self.name();
+        let name = name.split(|byte| *byte == 0).next().unwrap_or_default();
+        fmt::Display::fmt(BStr::from_bytes(name), f)
+    }
+}

@@ -1,0 +1,256 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Pinned user memory, and the fast-registration memory regions that give it keys.
+//!
+//! C headers: `include/rdma/ib_umem.h`, `include/rdma/ib_verbs.h`
+
+use super::{device::Device, pd::ProtectionDomain};
+use crate::abstractions::{bindings, shared::Shared};
+use core::{
+    mem::{self, ManuallyDrop},
+    ptr,
+};
+use kernel::{error::from_err_ptr, page::PAGE_SIZE, prelude::*};
+
+/// What a region's keys allow, as verbs access bits.
+///
+/// # Invariants
+///
+/// Only [`Access::KNOWN`] bits are set, and a peer may write only if the device may.
+#[derive(Clone, Copy)]
+pub(crate) struct Access(u32);
+
+impl Access {
+    const REMOTE_CHANGE: u32 = bindings::IB_ACCESS_REMOTE_WRITE | bindings::IB_ACCESS_REMOTE_ATOMIC;
+    const REMOTE: u32 = Self::REMOTE_CHANGE | bindings::IB_ACCESS_REMOTE_READ;
+    const KNOWN: u32 = Self::REMOTE | bindings::IB_ACCESS_LOCAL_WRITE;
+
+    /// Checks verbs access bits. Those that verbs calls optional are dropped.
+    pub(crate) fn new(bits: u32) -> Result<Self> {
+        let bits = bits & !bindings::IB_ACCESS_OPTIONAL_RANGE;
+        let writable = bits & bindings::IB_ACCESS_LOCAL_WRITE != 0;
+        if bits & !Self::KNOWN != 0 || (bits & Self::REMOTE_CHANGE != 0 && !writable) {
+            return Err(EINVAL);
+        }
+        // INVARIANT: Checked above.
+        Ok(Self(bits))
+    }
+
+    pub(super) fn bits(self) -> c_int {
+        self.0 as c_int
+    }
+}
+
+/// Pages of a process, pinned, charged to its memlock limit and mapped for DMA. Dropping sleeps.
+///
+/// # Invariants
+///
+/// `umem` is ours, covers `len` bytes from `address`, and was pinned for `access` on `device`.
+pub(crate) struct PinnedPages {
+    umem: *mut bindings::ib_umem,
+    address: usize,
+    len: usize,
+    access: Access,
+    device: Device,
+}
+
+// SAFETY: Any thread may release the pages.
+unsafe impl Send for PinnedPages {}
+// SAFETY: A shared reference changes nothing.
+unsafe impl Sync for PinnedPages {}
+
+impl PinnedPages {
+    /// Pins whole pages of the calling process.
+    pub(crate) fn new(device: &Device, address: usize, len: usize, access: Access) -> Result<Self> {
+        if current!().mm().is_none() || (address | len) % PAGE_SIZE != 0 {
+            return Err(EINVAL);
+        }
+        // SAFETY: The device is valid and the caller has an address space. The core checks the
+        // range.
+        let umem = from_err_ptr(unsafe {
+            bindings::ib_umem_get_va(device.as_raw(), address, len, access.bits())
+        })?;
+        // INVARIANT: They have just been pinned.
+        Ok(Self {
+            umem,
+            address,
+            len,
+            access,
+            device: device.clone(),
+        })
+    }
+}
+
+impl Drop for PinnedPages {
+    fn drop(&mut self) {
+        // SAFETY: By the invariant it is ours. A `Region` lets go of it only once its key is dead.
+        unsafe { bindings::ib_umem_release(self.umem) };
+    }
+}
+
+/// A fast-registration MR that has no valid key. Dropping sleeps.
+///
+/// # Invariants
+///
+/// `raw` is ours, is in `pd`, and has room for `capacity` pages.
+pub(crate) struct FastMr {
+    raw: *mut bindings::ib_mr,
+    capacity: u32,
+    /// How many values of the key's low byte, the only part that varies, are still unused.
+    keys_left: u8,
+    pd: Shared<ProtectionDomain>,
+}
+
+// SAFETY: Any thread may use or destroy it.
+unsafe impl Send for FastMr {}
+// SAFETY: It is changed only through `&mut self`.
+unsafe impl Sync for FastMr {}
+
+impl FastMr {
+    /// Allocates an MR for up to `capacity` pages.
+    pub(crate) fn new(pd: &Shared<ProtectionDomain>, capacity: u32) -> Result<Self> {
+        if !(1..=pd.device().limits().fast_reg_pages).contains(&capacity) {
+            return Err(EINVAL);
+        }
+        // SAFETY: The domain is valid.
+        let raw = from_err_ptr(unsafe {
+            bindings::ib_alloc_mr(pd.as_raw(), bindings::IB_MR_TYPE_MEM_REG, capacity)
+        })?;
+        // INVARIANT: It has just been allocated.
+        Ok(Self {
+            raw,
+            capacity,
+            keys_left: u8::MAX,
+            pd: pd.clone(),
+        })
+    }
+
+    /// How many pages it can hold.
+    pub(crate) fn capacity(&self) -> u32 {
+        self.capacity
+    }
+
+    /// Destroys the MR, unless that has been done. Returns whether its key is certainly dead.
+    fn destroy(&mut self) -> bool {
+        let raw = mem::replace(&mut self.raw, ptr::null_mut());
+        // SAFETY: By the invariant it is ours. This is called only while it is being dropped.
+        raw.is_null() || unsafe { bindings::ib_dereg_mr_user(raw, ptr::null_mut()) } == 0
+    }
+}
+
+impl Drop for FastMr {
+    fn drop(&mut self) {
+        self.destroy();
+    }
+}
+
+/// Pinned pages with keys. The device sees them at the address that the process does.
+///
+/// Dropping sleeps, kills the keys, and only then unpins the pages.
+///
+/// # Invariants
+///
+/// `mr` is loaded with `pages`, and its keys are `local_key` and `remote_key`.
+pub(crate) struct Region {
+    mr: FastMr,
+    pages: ManuallyDrop<PinnedPages>,
+    local_key: u32,
+    remote_key: u32,
+}
+
+impl Region {
+    /// Loads `pages` into `mr` under a fresh key, which a `REG_MR` request has yet to make valid.
+    pub(super) fn prepare(mut mr: FastMr, pages: PinnedPages) -> Result<Self> {
+        if !pages.device.is(mr.pd.device()) || pages.len / PAGE_SIZE > mr.capacity as usize {
+            return Err(EINVAL);
+        }
+        mr.keys_left = mr.keys_left.checked_sub(1).ok_or(ENOSPC)?;
+        // SAFETY: Both are ours and on one device, and the device is not using the MR.
+        let (local_key, remote_key) = unsafe {
+            let table = &(*pages.umem).sgt_append.sgt;
+            let segments = table.nents as c_int;
+            let page_size = PAGE_SIZE as c_uint;
+            let mapped =
+                bindings::ib_map_mr_sg(mr.raw, table.sgl, segments, ptr::null_mut(), page_size);
+            if mapped != segments || (*mr.raw).length != pages.len as u64 {
+                return Err(EFAULT);
+            }
+            // The default, the DMA address, would give away a kernel address on some devices.
+            (*mr.raw).iova = pages.address as u64;
+            bindings::ib_update_fast_reg_key(mr.raw, ((*mr.raw).rkey as u8).wrapping_add(1));
+            ((*mr.raw).lkey, (*mr.raw).rkey)
+        };
+        // INVARIANT: It has just been loaded.
+        Ok(Self {
+            mr,
+            pages: ManuallyDrop::new(pages),
+            local_key,
+            remote_key,
+        })
+    }
+
+    /// The key for local work requests.
+    #[inline]
+    pub(crate) fn local_key(&self) -> u32 {
+        self.local_key
+    }
+
+    /// The key for peers.
+    pub(crate) fn remote_key(&self) -> u32 {
+        self.remote_key
+    }
+
+    /// How many pages its MR can hold.
+    pub(crate) fn capacity(&self) -> u32 {
+        self.mr.capacity
+    }
+
+    /// Whether invalidating the key is enough to make the MR and the pages free.
+    ///
+    /// It is not when the MR would repeat a key. Nor is it when a software device may be copying
+    /// for a peer: only deregistration waits for that.
+    pub(crate) fn is_recyclable(&self) -> bool {
+        let peers_have_access = self.pages.access.0 & Access::REMOTE != 0;
+        self.mr.keys_left > 0 && !(peers_have_access && self.pages.device.copies_in_software())
+    }
+
+    #[inline]
+    pub(super) fn pd(&self) -> &Shared<ProtectionDomain> {
+        &self.mr.pd
+    }
+
+    pub(super) fn as_raw(&self) -> *mut bindings::ib_mr {
+        self.mr.raw
+    }
+
+    pub(super) fn access(&self) -> Access {
+        self.pages.access
+    }
+
+    /// Unpins the pages, and returns the MR.
+    ///
+    /// # Safety
+    ///
+    /// The region must be recyclable, and its key must have been invalidated.
+    pub(super) unsafe fn recycle(self) -> FastMr {
+        let mut this = ManuallyDrop::new(self);
+        // SAFETY: The device is done with the pages, and `this` is not used or dropped again.
+        unsafe {
+            ManuallyDrop::drop(&mut this.pages);
+            ptr::read(&this.mr)
+        }
+    }
+}
+
+impl Drop for Region {
+    fn drop(&mut self) {
+        if self.mr.destroy() {
+            // SAFETY: The key is dead, and the field is not used again.
+            unsafe { ManuallyDrop::drop(&mut self.pages) };
+        } else {
+            pr_err!("cannot deregister memory, so it stays pinned\n");
+            // SAFETY: The field is not used again. The device can still be removed.
+            unsafe { ptr::drop_in_place(&raw mut self.pages.device) };
+        }
+    }
+}

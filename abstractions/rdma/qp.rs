@@ -1,0 +1,201 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Reliably connected queue pairs.
+//!
+//! C header: `include/rdma/ib_verbs.h`
+
+use super::{
+    cq::{CompletionQueue, Handler, RawCq},
+    pd::ProtectionDomain,
+};
+use crate::abstractions::{
+    actor::Waker,
+    bindings,
+    shared::{Anchor, Shared},
+};
+use core::ptr;
+use kernel::{
+    error::{from_err_ptr, to_result},
+    prelude::*,
+    sync::atomic::{Acquire, Atomic, Release},
+};
+
+/// How many requests each queue holds.
+#[derive(Clone, Copy)]
+pub(crate) struct Depth {
+    pub(crate) sends: u32,
+    pub(crate) receives: u32,
+}
+
+/// An `ib_qp` on which every send is signalled. Dropping sleeps.
+///
+/// # Invariants
+///
+/// `raw` is an RC queue pair in `pd`.
+pub(super) struct RawQp {
+    raw: *mut bindings::ib_qp,
+    pd: Shared<ProtectionDomain>,
+}
+
+// SAFETY: Verbs on a queue pair may be called from any thread.
+unsafe impl Send for RawQp {}
+// SAFETY: Drivers lock against concurrent posts and state changes.
+unsafe impl Sync for RawQp {}
+
+impl RawQp {
+    /// Creates a queue pair in the RESET state.
+    ///
+    /// # Safety
+    ///
+    /// `cq` must outlive the result, and until that has been dropped it must be safe to call
+    /// `on_event` with `context`, in any context.
+    pub(super) unsafe fn new(
+        pd: &Shared<ProtectionDomain>,
+        cq: &RawCq,
+        depth: Depth,
+        on_event: Option<unsafe extern "C" fn(*mut bindings::ib_event, *mut c_void)>,
+        context: *const c_void,
+    ) -> Result<Self> {
+        if !cq.device().is(pd.device()) {
+            return Err(EINVAL);
+        }
+        let mut attr = bindings::ib_qp_init_attr {
+            event_handler: on_event,
+            qp_context: context.cast_mut(),
+            send_cq: cq.as_raw(),
+            recv_cq: cq.as_raw(),
+            cap: bindings::ib_qp_cap {
+                max_send_wr: depth.sends,
+                max_recv_wr: depth.receives,
+                max_send_sge: 1,
+                // Receives have no buffer, but mlx5 refuses a limit of 0.
+                max_recv_sge: 1,
+                ..Default::default()
+            },
+            sq_sig_type: bindings::IB_SIGNAL_REQ_WR,
+            qp_type: bindings::IB_QPT_RC,
+            ..Default::default()
+        };
+        // SAFETY: The domain and the queue are valid and on one device. The caller answers for
+        // the rest.
+        let raw = from_err_ptr(unsafe { bindings::ib_create_qp(pd.as_raw(), &mut attr) })?;
+        // INVARIANT: It has just been created.
+        Ok(Self {
+            raw,
+            pd: pd.clone(),
+        })
+    }
+
+    #[inline]
+    pub(super) fn as_raw(&self) -> *mut bindings::ib_qp {
+        self.raw
+    }
+
+    #[inline]
+    pub(super) fn pd(&self) -> &Shared<ProtectionDomain> {
+        &self.pd
+    }
+
+    pub(super) fn number(&self) -> u32 {
+        // SAFETY: By the invariant it is valid, and its number does not change.
+        unsafe { (*self.raw).qp_num }
+    }
+
+    /// Applies the attributes that `mask` selects. Sleeps.
+    ///
+    /// # Safety
+    ///
+    /// A selected address vector must have a live GID entry of this device, or none.
+    pub(super) unsafe fn modify(&self, attr: &mut bindings::ib_qp_attr, mask: u32) -> Result {
+        // SAFETY: By the invariant it is valid. The caller answers for the pointers in `attr`.
+        to_result(unsafe { bindings::ib_modify_qp(self.raw, attr, mask as c_int) })
+    }
+}
+
+impl Drop for RawQp {
+    fn drop(&mut self) {
+        // SAFETY: By the invariant it is valid. This waits for its event handler, and the device
+        // then makes no more use of its requests. It cannot fail for a kernel RC queue pair.
+        unsafe { bindings::ib_destroy_qp_user(self.raw, ptr::null_mut()) };
+    }
+}
+
+struct Events {
+    failed: Atomic<u32>,
+    established: Atomic<u32>,
+    waker: Waker,
+}
+
+/// A queue pair. Requests are posted through [`super::work_queues::WorkQueues`].
+pub(crate) struct QueuePair {
+    /// Dropped first.
+    raw: RawQp,
+    events: Pin<KBox<Events>>,
+    _cq: Anchor,
+}
+
+impl QueuePair {
+    /// Creates a queue pair in the RESET state. `waker` is woken for its asynchronous events.
+    pub(super) fn new<H: Handler>(
+        pd: &Shared<ProtectionDomain>,
+        cq: &Shared<CompletionQueue<H>>,
+        depth: Depth,
+        waker: Waker,
+    ) -> Result<Shared<Self>> {
+        let events = Events {
+            failed: Atomic::new(0),
+            established: Atomic::new(0),
+            waker,
+        };
+        let events = KBox::pin(events, GFP_KERNEL_ACCOUNT)?;
+        let context = ptr::from_ref::<Events>(&events).cast();
+        // SAFETY: The value below holds the queue and the context, and drops them after `raw`.
+        let raw = unsafe { RawQp::new(pd, cq.raw()?, depth, Some(Self::on_event), context) }?;
+        Shared::new(Self {
+            raw,
+            events,
+            _cq: Shared::anchor(cq).clone(),
+        })
+    }
+
+    #[inline]
+    pub(super) fn raw(&self) -> &RawQp {
+        &self.raw
+    }
+
+    /// Whether the device has reported, since the last call, that the queue pair failed.
+    pub(crate) fn take_failure(&self) -> bool {
+        self.events.failed.xchg(0, Acquire) != 0
+    }
+
+    /// Whether the device has reported, since the last call, data arriving before RTS.
+    pub(crate) fn take_established(&self) -> bool {
+        self.events.established.xchg(0, Acquire) != 0
+    }
+
+    /// Moves to the error state, in which every request completes as flushed. Sleeps.
+    pub(crate) fn flush(&self) -> Result {
+        let mut attr = bindings::ib_qp_attr {
+            qp_state: bindings::IB_QPS_ERR,
+            ..Default::default()
+        };
+        // SAFETY: No address vector is selected.
+        unsafe { self.raw.modify(&mut attr, bindings::IB_QP_STATE) }
+    }
+
+    /// # Safety
+    ///
+    /// `event` must be valid, and `events` the live context of a `QueuePair`.
+    unsafe extern "C" fn on_event(event: *mut bindings::ib_event, events: *mut c_void) {
+        // SAFETY: Guaranteed by the caller.
+        let (kind, events) = unsafe { ((*event).event, &*events.cast::<Events>()) };
+        match kind {
+            bindings::IB_EVENT_QP_FATAL
+            | bindings::IB_EVENT_QP_REQ_ERR
+            | bindings::IB_EVENT_QP_ACCESS_ERR => events.failed.store(1, Release),
+            bindings::IB_EVENT_COMM_EST => events.established.store(1, Release),
+            _ => return,
+        }
+        events.waker.wake();
+    }
+}

@@ -1,0 +1,206 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Fast registration on a queue pair of its own, so that it does not wait behind payload.
+//!
+//! C header: `include/rdma/ib_verbs.h`
+
+use super::{
+    address::Address,
+    cq::{RawCq, Status},
+    mr::{FastMr, PinnedPages, Region},
+    pd::ProtectionDomain,
+    qp::{Depth, RawQp},
+};
+use crate::abstractions::{bindings, shared::Shared};
+use core::ptr;
+use kernel::{error::to_result, prelude::*, time::msecs_to_jiffies, types::Opaque};
+
+/// A local operation that takes this long means a dead device.
+const TIMEOUT_MS: u32 = 10_000;
+
+/// A queue pair that is connected to itself, and carries one local operation at a time.
+///
+/// One failed operation breaks it for good. Everything here sleeps, and so does dropping it.
+///
+/// # Invariants
+///
+/// Between calls, `qp` is either ready to send and idle, or gone.
+pub(crate) struct Registrar {
+    // Dropped in this order.
+    qp: Option<RawQp>,
+    cq: RawCq,
+    done: Pin<KBox<Opaque<kernel::bindings::completion>>>,
+}
+
+// SAFETY: Its objects and the completion may be used from any thread.
+unsafe impl Send for Registrar {}
+
+impl Registrar {
+    /// Creates a registrar for `pd`. It sends no packet, but has to have an `address`.
+    pub(crate) fn new(pd: &Shared<ProtectionDomain>, address: &Address) -> Result<Self> {
+        /// # Safety
+        ///
+        /// `done` must be an initialised completion.
+        unsafe extern "C" fn on_completion(_cq: *mut bindings::ib_cq, done: *mut c_void) {
+            // SAFETY: Guaranteed by the caller.
+            unsafe { kernel::bindings::complete(done.cast()) };
+        }
+
+        let done = KBox::pin_init(
+            // SAFETY: `slot` is valid and pinned.
+            Opaque::ffi_init(|slot| unsafe { kernel::bindings::init_completion(slot) }),
+            GFP_KERNEL_ACCOUNT,
+        )?;
+        // SAFETY: `done` is dropped after `cq`, here and in the result.
+        let cq = unsafe { RawCq::new(pd.device(), 2, 0, on_completion, None, done.get().cast()) }?;
+        let depth = Depth {
+            sends: 1,
+            receives: 1,
+        };
+        // SAFETY: `cq` is dropped after `qp`, here and in the result. There is no handler.
+        let qp = unsafe { RawQp::new(pd, &cq, depth, None, ptr::null()) }?;
+        connect_to_itself(&qp, address)?;
+        // INVARIANT: It is in RTS, with nothing posted.
+        Ok(Self {
+            qp: Some(qp),
+            cq,
+            done,
+        })
+    }
+
+    /// Whether an operation has failed.
+    pub(crate) fn is_broken(&self) -> bool {
+        self.qp.is_none()
+    }
+
+    /// Makes `pages` accessible through `mr`, under a key that it has not had before.
+    pub(crate) fn register(&mut self, mr: FastMr, pages: PinnedPages) -> Result<Region> {
+        let region = Region::prepare(mr, pages)?;
+        let request = bindings::ib_reg_wr {
+            wr: signalled(bindings::IB_WR_REG_MR),
+            mr: region.as_raw(),
+            key: region.remote_key(),
+            access: region.access().bits(),
+        };
+        // SAFETY: It is a whole `REG_MR` request for `region`, with the access it was pinned for.
+        unsafe { self.execute(ptr::from_ref(&request).cast(), &region) }?;
+        Ok(region)
+    }
+
+    /// Kills the keys of `region` and unpins its pages. Returns its MR if that can be used again.
+    pub(crate) fn invalidate(&mut self, region: Region) -> Option<FastMr> {
+        if !region.is_recyclable() {
+            return None;
+        }
+        let mut request = signalled(bindings::IB_WR_LOCAL_INV);
+        request.ex.invalidate_rkey = region.remote_key();
+        // SAFETY: It is a whole `LOCAL_INV` request for `region`.
+        unsafe { self.execute(&request, &region) }.ok()?;
+        // SAFETY: The key has just been invalidated, and the region is recyclable.
+        Some(unsafe { region.recycle() })
+    }
+
+    /// Posts a request and waits for it. The device has finished with it even on an error.
+    ///
+    /// # Safety
+    ///
+    /// `request` must be one well-formed, signalled request that touches only `region`.
+    unsafe fn execute(&mut self, request: *const bindings::ib_send_wr, region: &Region) -> Result {
+        // INVARIANT: It is put back only on success, and destroyed otherwise.
+        let qp = self.qp.take().ok_or(EIO)?;
+        if !Shared::ptr_eq(qp.pd(), region.pd()) {
+            return Err(EINVAL);
+        }
+        self.cq.arm();
+        // SAFETY: The queue pair is ready, and the caller answers for the request.
+        to_result(unsafe { bindings::ib_post_send(qp.as_raw(), request, ptr::null_mut()) })?;
+
+        let mut buffer = [bindings::ib_wc::default()];
+        let mut left = msecs_to_jiffies(TIMEOUT_MS);
+        let status = loop {
+            if let [completion] = self.cq.poll(&mut buffer) {
+                break completion.status();
+            }
+            if left == 0 {
+                return Err(ETIMEDOUT);
+            }
+            if !self.cq.arm() {
+                let done = self.done.get();
+                // SAFETY: The completion is initialised. A stale signal only costs one more turn.
+                left = unsafe { kernel::bindings::wait_for_completion_timeout(done, left) };
+            }
+        };
+        if status != Status::SUCCESS {
+            return Err(EIO);
+        }
+        self.qp = Some(qp);
+        Ok(())
+    }
+}
+
+fn signalled(opcode: bindings::ib_wr_opcode) -> bindings::ib_send_wr {
+    bindings::ib_send_wr {
+        opcode,
+        send_flags: bindings::IB_SEND_SIGNALED as c_int,
+        ..Default::default()
+    }
+}
+
+/// Takes `qp` from RESET to RTS, with itself as its peer.
+fn connect_to_itself(qp: &RawQp, address: &Address) -> Result {
+    use bindings::*;
+
+    if !address.device().is(qp.pd().device()) {
+        return Err(EINVAL);
+    }
+    let (device, port) = (address.device().as_raw(), address.port());
+    let entry = address.entry()?;
+    let mut link = ib_port_attr::default();
+    // SAFETY: An address has a valid device and port, and `link` is writable.
+    to_result(unsafe { ib_query_port(device, port, &mut link) })?;
+
+    let mut attr = ib_qp_attr {
+        port_num: port,
+        qp_access_flags: 0,
+        path_mtu: link.active_mtu,
+        dest_qp_num: qp.number(),
+        min_rnr_timer: 14,
+        timeout: 14,
+        ..Default::default()
+    };
+    let vector = &mut attr.ah_attr;
+    vector.port_num = port;
+    // SAFETY: As above.
+    vector.type_ = unsafe { rdma_ah_find_type(device, port) };
+    if address.is_roce() {
+        vector.ah_flags = IB_AH_GRH as u8;
+        vector.grh.sgid_attr = entry.as_raw();
+        vector.grh.dgid = address.gid().to_raw();
+        vector.grh.hop_limit = u8::MAX;
+        // SAFETY: `entry` holds the GID entry, and `dmac` has room for a MAC address.
+        to_result(unsafe {
+            vector.grh.sgid_index = (*entry.as_raw()).index as u8;
+            let mac = &raw mut vector.__bindgen_anon_1.roce.dmac;
+            rdma_read_gid_l2_fields(entry.as_raw(), ptr::null_mut(), mac.cast())
+        })?;
+    } else {
+        // SAFETY: The vector's type has been set.
+        unsafe { rdma_ah_set_dlid(vector, link.lid) };
+    }
+
+    let init = IB_QP_PKEY_INDEX | IB_QP_PORT | IB_QP_ACCESS_FLAGS;
+    let peer = IB_QP_AV | IB_QP_PATH_MTU | IB_QP_DEST_QPN;
+    let receive = IB_QP_RQ_PSN | IB_QP_MAX_DEST_RD_ATOMIC | IB_QP_MIN_RNR_TIMER;
+    let send = IB_QP_SQ_PSN | IB_QP_MAX_QP_RD_ATOMIC;
+    let retry = IB_QP_TIMEOUT | IB_QP_RETRY_CNT | IB_QP_RNR_RETRY;
+    for (state, mask) in [
+        (IB_QPS_INIT, init),
+        (IB_QPS_RTR, peer | receive),
+        (IB_QPS_RTS, send | retry),
+    ] {
+        attr.qp_state = state;
+        // SAFETY: The vector's GID entry, if it has one, is `entry`.
+        unsafe { qp.modify(&mut attr, IB_QP_STATE | mask) }?;
+    }
+    Ok(())
+}

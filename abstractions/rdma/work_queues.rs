@@ -1,0 +1,348 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Posting requests, and matching completions to them.
+//!
+//! Every request is signalled, and a queue completes in order, so the next send completion of a
+//! queue pair always belongs to its oldest send. That also makes draining a matter of counting.
+
+use super::{
+    cq::{CompletionQueue, Handler, WorkCompletion},
+    mr::Region,
+    pd::ProtectionDomain,
+    qp::{Depth, QueuePair},
+};
+use crate::abstractions::{actor::Waker, bindings, shared::Shared};
+use core::{
+    mem::{self, MaybeUninit},
+    ptr,
+};
+use kernel::{
+    error::to_result,
+    prelude::*,
+    sync::atomic::{Atomic, Relaxed},
+};
+
+/// The most writes in one call to the driver.
+pub(crate) const WRITE_CHAIN: usize = 16;
+const RECEIVE_CHAIN: usize = 32;
+
+// A request's ID is the caller's tag, a serial number of the queue pair, and the queue.
+const TAG_SHIFT: u32 = 48;
+const RECEIVE: u64 = 1;
+const SPENT: u64 = 0;
+static NEXT_SERIAL: Atomic<u64> = Atomic::new(SPENT + RECEIVE + 1);
+
+impl WorkCompletion {
+    /// The tag of the [`WorkQueues`] that the request was posted on.
+    #[inline]
+    pub(crate) fn tag(&self) -> u16 {
+        (self.id() >> TAG_SHIFT) as u16
+    }
+}
+
+/// An RDMA write with immediate data.
+pub(crate) struct Write<T> {
+    /// The memory to send from, which is held until the write completes.
+    pub(crate) source: Shared<Region>,
+    pub(crate) local_address: u64,
+    pub(crate) len: u32,
+    pub(crate) remote_address: u64,
+    pub(crate) remote_key: u32,
+    /// In host order.
+    pub(crate) immediate: u32,
+    /// Comes back with the completion.
+    pub(crate) context: T,
+}
+
+/// The request that a completion was for.
+pub(crate) enum Request<T> {
+    Send(T),
+    Receive,
+}
+
+struct Slot<T> {
+    /// Dropped first, so that whoever the context leads to finds the region free.
+    _source: Option<Shared<Region>>,
+    context: T,
+}
+
+/// The two queues of a queue pair, with a `T` for each send in flight.
+///
+/// Nothing here sleeps or allocates but [`Self::new`] and [`Self::destroy`].
+///
+/// # Invariants
+///
+/// The `sends` slots from `oldest` on, wrapping, are the sends that the device may still be
+/// working on, in order. No other queue pair's requests have the ID `id`.
+pub(crate) struct WorkQueues<T> {
+    qp: Shared<QueuePair>,
+    id: u64,
+    slots: InFlight<T>,
+    oldest: usize,
+    sends: usize,
+    receives: u32,
+    depth: Depth,
+}
+
+/// Slots whose memory the device may be reading, and which are therefore leaked if dropped.
+struct InFlight<T>(KVVec<Option<Slot<T>>>);
+
+impl<T> Drop for InFlight<T> {
+    fn drop(&mut self) {
+        self.0.drain_all().flatten().for_each(mem::forget);
+    }
+}
+
+impl<T> WorkQueues<T> {
+    /// Creates a queue pair in the RESET state, whose completions carry `tag`.
+    ///
+    /// `waker` is woken for its asynchronous events.
+    pub(crate) fn new<H: Handler>(
+        pd: &Shared<ProtectionDomain>,
+        cq: &Shared<CompletionQueue<H>>,
+        depth: Depth,
+        tag: u16,
+        waker: Waker,
+    ) -> Result<Self> {
+        let mut slots = KVVec::with_capacity(depth.sends as usize, GFP_KERNEL_ACCOUNT)?;
+        for _ in 0..depth.sends {
+            slots.push_within_capacity(None)?;
+        }
+        let serial = NEXT_SERIAL.fetch_add(RECEIVE + 1, Relaxed);
+        if serial >> TAG_SHIFT != 0 {
+            return Err(ENOSPC);
+        }
+        // INVARIANT: Nothing is posted yet, and the serial number is new.
+        Ok(Self {
+            qp: QueuePair::new(pd, cq, depth, waker)?,
+            id: (u64::from(tag) << TAG_SHIFT) | serial,
+            slots: InFlight(slots),
+            oldest: 0,
+            sends: 0,
+            receives: 0,
+            depth,
+        })
+    }
+
+    /// The queue pair.
+    pub(crate) fn qp(&self) -> &Shared<QueuePair> {
+        &self.qp
+    }
+
+    /// Whether every request has completed.
+    pub(crate) fn is_idle(&self) -> bool {
+        self.sends == 0 && self.receives == 0
+    }
+
+    /// The contexts of the sends in flight, in no order.
+    pub(crate) fn in_flight(&self) -> impl Iterator<Item = &T> {
+        self.slots.0.iter().flatten().map(|slot| &slot.context)
+    }
+
+    /// The slot that is `distance` after the oldest, which must be at most a full turn.
+    #[inline]
+    fn position(&self, distance: usize) -> usize {
+        let position = self.oldest + distance;
+        position.checked_sub(self.slots.0.len()).unwrap_or(position)
+    }
+
+    #[inline]
+    fn replace(&mut self, distance: usize, slot: Option<Slot<T>>) -> Option<Slot<T>> {
+        let position = self.position(distance);
+        mem::replace(self.slots.0.get_mut(position)?, slot)
+    }
+
+    #[inline]
+    fn send_request(&self, opcode: bindings::ib_wr_opcode, data: u32) -> bindings::ib_send_wr {
+        bindings::ib_send_wr {
+            next: ptr::null_mut(),
+            __bindgen_anon_1: bindings::ib_send_wr__bindgen_ty_1 { wr_id: self.id },
+            sg_list: ptr::null_mut(),
+            num_sge: 0,
+            opcode,
+            send_flags: bindings::IB_SEND_SIGNALED as c_int,
+            ex: bindings::ib_send_wr__bindgen_ty_2 {
+                imm_data: data.to_be(),
+            },
+        }
+    }
+
+    /// Posts up to [`WRITE_CHAIN`] writes as one chain, and takes no more than there is room for.
+    ///
+    /// Returns how many were posted. On an error, those that were taken after them are dropped.
+    #[inline]
+    pub(crate) fn post_writes(
+        &mut self,
+        writes: impl Iterator<Item = Write<T>>,
+    ) -> (usize, Result) {
+        #[repr(C)]
+        struct Link {
+            request: bindings::ib_rdma_wr,
+            segment: bindings::ib_sge,
+        }
+
+        let mut chain = [const { MaybeUninit::<Link>::uninit() }; WRITE_CHAIN];
+        let first = chain.as_mut_ptr().cast::<Link>();
+        let room = (self.slots.0.len() - self.sends).min(WRITE_CHAIN);
+        let (mut count, mut result) = (0, Ok(()));
+        for write in writes.take(room) {
+            // Another domain's key could name anything here, even the one for all of memory.
+            if !Shared::ptr_eq(write.source.pd(), self.qp.raw().pd()) {
+                result = Err(EINVAL);
+                break;
+            }
+            // SAFETY: `count` is below `room`, so the link and the one before it are in `chain`.
+            unsafe {
+                let link = first.add(count);
+                let mut wr =
+                    self.send_request(bindings::IB_WR_RDMA_WRITE_WITH_IMM, write.immediate);
+                wr.sg_list = &raw mut (*link).segment;
+                // To some devices a segment of length 0 means 2 GiB.
+                wr.num_sge = (write.len != 0).into();
+                link.write(Link {
+                    request: bindings::ib_rdma_wr {
+                        wr,
+                        remote_addr: write.remote_address,
+                        rkey: write.remote_key,
+                    },
+                    segment: bindings::ib_sge {
+                        addr: write.local_address,
+                        length: write.len,
+                        lkey: write.source.local_key(),
+                    },
+                });
+                if count > 0 {
+                    (*link.sub(1)).request.wr.next = link.cast();
+                }
+            }
+            let slot = Slot {
+                _source: Some(write.source),
+                context: write.context,
+            };
+            self.replace(self.sends + count, Some(slot));
+            count += 1;
+        }
+        if count == 0 {
+            return (0, result);
+        }
+
+        // A driver that refuses the whole chain need not say where it stopped.
+        let mut refused = first.cast_const().cast();
+        // SAFETY: The chain is well formed. The device checks each range against its region,
+        // which a slot holds until the completion.
+        let status =
+            unsafe { bindings::ib_post_send(self.qp.raw().as_raw(), first.cast(), &mut refused) };
+        let mut posted = count;
+        if status != 0 {
+            posted =
+                ((refused as usize).wrapping_sub(first as usize) / size_of::<Link>()).min(count);
+            (posted..count).for_each(|unposted| drop(self.replace(self.sends + unposted, None)));
+            result = Err(Error::from_errno(status));
+        }
+        // INVARIANT: Exactly the posted writes have kept their slots.
+        self.sends += posted;
+        (posted, result)
+    }
+
+    /// Posts a send of no bytes, with or without immediate data in host order.
+    pub(crate) fn post_empty_send(&mut self, immediate: Option<u32>, context: T) -> Result {
+        if self.sends == self.slots.0.len() {
+            return Err(ENOMEM);
+        }
+        let request = match immediate {
+            Some(data) => self.send_request(bindings::IB_WR_SEND_WITH_IMM, data),
+            None => self.send_request(bindings::IB_WR_SEND, 0),
+        };
+        // SAFETY: The request is well formed, and names no memory.
+        to_result(unsafe {
+            bindings::ib_post_send(self.qp.raw().as_raw(), &request, ptr::null_mut())
+        })?;
+        let slot = Slot {
+            _source: None,
+            context,
+        };
+        // INVARIANT: It is the newest send.
+        self.replace(self.sends, Some(slot));
+        self.sends += 1;
+        Ok(())
+    }
+
+    /// Posts `count` receives that have no buffer. On an error, some may have been posted.
+    pub(crate) fn post_receives(&mut self, mut count: u32) -> Result {
+        if count > self.depth.receives - self.receives {
+            return Err(ENOMEM);
+        }
+        let mut chain = [const { MaybeUninit::<bindings::ib_recv_wr>::uninit() }; RECEIVE_CHAIN];
+        let links = RECEIVE_CHAIN.min(count as usize);
+        // The chain is built from its end, so that any tail of it is a chain too.
+        let base = chain.as_mut_ptr().cast::<bindings::ib_recv_wr>();
+        let mut next = ptr::null_mut();
+        for index in (0..links).rev() {
+            let request = bindings::ib_recv_wr {
+                next,
+                __bindgen_anon_1: bindings::ib_recv_wr__bindgen_ty_1 {
+                    wr_id: self.id | RECEIVE,
+                },
+                sg_list: ptr::null_mut(),
+                num_sge: 0,
+            };
+            next = base.wrapping_add(index);
+            // SAFETY: `index` is inside `chain`.
+            unsafe { next.write(request) };
+        }
+        while count > 0 {
+            let len = links.min(count as usize);
+            let first = base.wrapping_add(links - len).cast_const();
+            let mut refused = first;
+            // SAFETY: The chain is well formed, and names no memory.
+            let status =
+                unsafe { bindings::ib_post_recv(self.qp.raw().as_raw(), first, &mut refused) };
+            if status != 0 {
+                let bytes = (refused as usize).wrapping_sub(first as usize);
+                self.receives += (bytes / size_of::<bindings::ib_recv_wr>()).min(len) as u32;
+                return Err(Error::from_errno(status));
+            }
+            self.receives += len as u32;
+            count -= len as u32;
+        }
+        Ok(())
+    }
+
+    /// Retires the request that `completion` is for. `None` if it is another queue pair's.
+    #[inline]
+    pub(crate) fn retire(&mut self, completion: &mut WorkCompletion) -> Option<Request<T>> {
+        let id = completion.id();
+        if id & !RECEIVE != self.id {
+            return None;
+        }
+        // Used a second time, it would let go of a send that is still in flight.
+        completion.set_id(SPENT);
+        if id & RECEIVE != 0 {
+            self.receives = self.receives.checked_sub(1)?;
+            return Some(Request::Receive);
+        }
+        let slot = self.replace(0, None)?;
+        // INVARIANT: The device has finished with the oldest send.
+        self.oldest = self.position(1);
+        self.sends -= 1;
+        Some(Request::Send(slot.context))
+    }
+
+    /// Destroys the queue pair, and returns the contexts of sends that never completed. Sleeps.
+    ///
+    /// If something else still refers to the queue pair, they are leaked instead.
+    pub(crate) fn destroy(self) -> impl Iterator<Item = T> {
+        let Self {
+            qp,
+            mut slots,
+            oldest,
+            ..
+        } = self;
+        let mut stopped = KVVec::new();
+        if Shared::release(qp) {
+            mem::swap(&mut stopped, &mut slots.0);
+            stopped.rotate_left(oldest);
+        }
+        stopped.into_iter().flatten().map(|slot| slot.context)
+    }
+}

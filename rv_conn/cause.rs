@@ -1,0 +1,108 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Why a lane lost its connection, in words for the log.
+
+use super::wire::{DreqReason, Mismatch, RejReason};
+use crate::rv_rdma::Fault;
+use kernel::{fmt, prelude::*};
+
+/// The CM's reject code for a service that nobody listens for.
+const NO_LISTENER: u16 = 8;
+
+/// Why a lane lost its connection, or did not get one.
+#[derive(Clone, Copy)]
+pub(crate) enum Cause {
+    Fault(Fault),
+    QpEvent,
+    PortDown,
+    DeviceFailed,
+    DeviceRemoved,
+    NoRoute(Error),
+    Unanswered,
+    Rejected {
+        code: u16,
+        reason: Option<RejReason>,
+    },
+    Disconnected(Option<DreqReason>),
+    PeerReconnects,
+    InvalidRep,
+    Mismatch(Mismatch),
+    PathDiffers,
+    /// A step of connecting, which is named, failed here.
+    Local(&'static str, Error),
+    DrainStuck,
+    Deadline,
+}
+
+impl Cause {
+    /// Whether it is part of a healthy job's life, or of something that an administrator asked for.
+    pub(super) fn is_routine(&self) -> bool {
+        matches!(
+            self,
+            Self::Disconnected(Some(DreqReason::Close)) | Self::DeviceRemoved
+        )
+    }
+}
+
+fn rejection(reason: RejReason) -> &'static str {
+    match reason {
+        RejReason::InvalidReq => "it cannot read our request",
+        RejReason::InvalidRep => "it does not accept our reply",
+        RejReason::NoLane => "it has no such job or connection for this user and key",
+        RejReason::Mismatch => "num_conn, index_bits or the path differ (its log says which)",
+        RejReason::LocalFailure => "it could not set up its end",
+        RejReason::LaneFailed => "its lane has failed",
+        RejReason::Reconnecting | RejReason::Disconnecting => "it is not ready to reconnect",
+        RejReason::NotServer => "it takes itself for the client",
+        RejReason::Deadline => "its reconnect_timeout has passed",
+    }
+}
+
+fn disconnection(reason: DreqReason) -> &'static str {
+    match reason {
+        DreqReason::Close => "it closed the connection",
+        DreqReason::BadRtu | DreqReason::LocalFailure => "it could not set up its end",
+        DreqReason::QpError => "its QP failed",
+        DreqReason::CqError => "its CQ or device failed",
+        DreqReason::Deadline => "its reconnect_timeout has passed",
+    }
+}
+
+impl fmt::Display for Cause {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match *self {
+            Self::Fault(Fault::Completion(status)) => {
+                f.write_fmt(fmt!("a request failed: {}", status.description()))
+            }
+            Self::Fault(Fault::Refused(error)) => {
+                f.write_fmt(fmt!("the driver refused a request: {error:?}"))
+            }
+            Self::Fault(Fault::Abandoned) => f.write_str("a closed file's writes did not complete"),
+            Self::Fault(Fault::QueueFailed) => f.write_str("the completion queue failed"),
+            Self::QpEvent => f.write_str("the device reported a QP error"),
+            Self::PortDown => f.write_str("the port went down or lost its GID"),
+            Self::DeviceFailed => f.write_str("the device failed"),
+            Self::DeviceRemoved => f.write_str("the device was removed"),
+            Self::NoRoute(error) => f.write_fmt(fmt!("no route to the peer: {error:?}")),
+            Self::Unanswered => f.write_str("the peer did not answer"),
+            Self::Rejected { code, reason } => match (reason, code) {
+                (Some(reason), _) => f.write_fmt(fmt!("the peer refused: {}", rejection(reason))),
+                (None, NO_LISTENER) => f.write_str("the peer refused: no job is listening"),
+                (None, _) => f.write_fmt(fmt!("the peer refused, with CM code {code}")),
+            },
+            Self::Disconnected(Some(reason)) => {
+                f.write_fmt(fmt!("the peer disconnected: {}", disconnection(reason)))
+            }
+            Self::Disconnected(None) => f.write_str("the peer disconnected"),
+            Self::PeerReconnects => f.write_str("the peer asked to reconnect"),
+            Self::InvalidRep => f.write_str("the peer's reply is invalid"),
+            Self::Mismatch(Mismatch { field, local, peer }) => {
+                f.write_fmt(fmt!("{field} is {local} here and {peer} at the peer"))
+            }
+            Self::PathDiffers => f.write_str("the path in its request differs from ours"),
+            Self::Local(step, error) => f.write_fmt(fmt!("cannot {step}: {error:?}")),
+            Self::DrainStuck => f.write_str("the driver did not flush the QP"),
+            Self::Deadline => f.write_str("not connected within reconnect_timeout"),
+        }
+    }
+}

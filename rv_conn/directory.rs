@@ -1,0 +1,238 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! A device's listeners, and the table in which a REQ finds its lane.
+
+use super::{
+    lane::Lane,
+    peer::Port,
+    wire::{self, JobKey, Rej, RejReason, Req, Role},
+    Cause, Connection,
+};
+use crate::{
+    abstractions::rdma::{
+        address::{Gid, Interface},
+        device::Device,
+        listener::{self, Incoming, Listener, Request},
+        path::Path,
+    },
+    rv_log::limited,
+};
+use core::cmp::Reverse;
+use kernel::{
+    prelude::*,
+    rbtree::{RBTree, RBTreeNodeReservation},
+    sync::{
+        atomic::{Atomic, Relaxed},
+        new_mutex, Arc, Mutex,
+    },
+};
+
+/// All that a REQ must have in common with a connection to be meant for it.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Match {
+    remote: Port,
+    key: JobKey,
+    uid: u32,
+    local: Gid,
+    interface: Option<Interface>,
+    port: u32,
+    service_id: u64,
+}
+
+/// Jobs that differ only in what is not sent can match alike. The newest connection wins.
+type Key = (Match, Reverse<u64>);
+type Connections = Mutex<RBTree<Key, Arc<Connection>>>;
+
+/// The handler of one service ID.
+struct Service {
+    id: u64,
+    connections: Arc<Connections>,
+}
+
+/// The connections of one device. Everything here sleeps.
+#[pin_data]
+pub(crate) struct Directory {
+    /// Each with the number of server connections that need it. No REQ takes this lock, so
+    /// a listener can be destroyed under it.
+    #[pin]
+    listeners: Mutex<RBTree<u64, (Listener<Service>, usize)>>,
+    connections: Arc<Connections>,
+    next_serial: Atomic<u64>,
+    device: Device,
+}
+
+impl Directory {
+    /// An empty directory, which does not listen yet.
+    pub(crate) fn new(device: &Device) -> Result<Arc<Self>> {
+        let connections = Arc::pin_init(new_mutex!(RBTree::new()), GFP_KERNEL)?;
+        let directory = pin_init!(Self {
+            listeners <- new_mutex!(RBTree::new()),
+            connections,
+            next_serial: Atomic::new(0),
+            device: device.clone(),
+        });
+        Arc::pin_init(directory, GFP_KERNEL)
+    }
+
+    /// Lets REQs find `connection`, and listens for them if it is a server.
+    pub(crate) fn list(this: &Arc<Self>, connection: &Arc<Connection>) -> Result<Listing> {
+        let endpoint = &connection.endpoint;
+        let wanted = Match {
+            remote: connection.peer.id().port,
+            key: endpoint.key,
+            uid: endpoint.account.uid(),
+            local: endpoint.address.gid(),
+            interface: endpoint.address.interface(),
+            port: endpoint.address.port(),
+            service_id: endpoint.settings.service_id,
+        };
+        let key = (wanted, Reverse(this.next_serial.fetch_add(1, Relaxed)));
+        let node = RBTreeNodeReservation::new(GFP_KERNEL_ACCOUNT)?;
+        let listens = connection.role == Role::Server;
+        if listens {
+            this.listen(wanted.service_id)?;
+        }
+        let node = node.into_node(key, connection.clone());
+        this.connections.lock().insert(node);
+        Ok(Listing {
+            directory: this.clone(),
+            key,
+            listens,
+        })
+    }
+
+    fn listen(&self, id: u64) -> Result {
+        let mut listeners = self.listeners.lock();
+        if let Some((_, users)) = listeners.get_mut(&id) {
+            *users += 1;
+            return Ok(());
+        }
+        let connections = self.connections.clone();
+        let listener = Listener::new(&self.device, id, Service { id, connections })?;
+        listeners.try_create_and_insert(id, (listener, 1), GFP_KERNEL_ACCOUNT)?;
+        Ok(())
+    }
+
+    fn stop_listening(&self, id: u64) {
+        let mut listeners = self.listeners.lock();
+        match listeners.get_mut(&id) {
+            Some((_, users @ 2..)) => *users -= 1,
+            _ => drop(listeners.remove(&id)),
+        }
+    }
+}
+
+/// A connection's entry in a [`Directory`]. Dropping sleeps, and removes it.
+pub(crate) struct Listing {
+    directory: Arc<Directory>,
+    key: Key,
+    listens: bool,
+}
+
+impl Drop for Listing {
+    fn drop(&mut self) {
+        let connection = self.directory.connections.lock().remove(&self.key);
+        drop(connection);
+        if self.listens {
+            self.directory.stop_listening(self.key.0.service_id);
+        }
+    }
+}
+
+impl Service {
+    fn find(&self, request: &Request<'_>, req: &Req) -> Option<Arc<Connection>> {
+        let path = &request.path;
+        let connections = self.connections.lock();
+        let lookup = |remote| {
+            let wanted = Match {
+                remote,
+                key: req.job_key,
+                uid: req.uid,
+                local: path.local_gid,
+                interface: request.interface,
+                port: request.port,
+                service_id: self.id,
+            };
+            let cursor = connections.cursor_lower_bound(&(wanted, Reverse(u64::MAX)))?;
+            let ((found, _), connection) = cursor.current();
+            let has_lid = connection.endpoint.address.is_roce()
+                || u32::from(connection.peer.lid) == path.remote_lid;
+            (*found == wanted && has_lid).then(|| connection.clone())
+        };
+        lookup(Port::Gid(path.remote_gid)).or_else(|| lookup(Port::Lid(path.remote_lid)))
+    }
+
+    fn route<'a>(
+        &self,
+        request: &Request<'_>,
+        incoming: Incoming<'a>,
+    ) -> Result<(), (Incoming<'a>, RejReason)> {
+        let Some(req) = Req::decode(request.data).filter(|_| request.is_plain_rc) else {
+            return Err((incoming, RejReason::InvalidReq));
+        };
+        let Some(connection) = self.find(request, &req) else {
+            return Err((incoming, RejReason::NoLane));
+        };
+        let agreement = match wire::agree(connection.endpoint.offer(), req.block) {
+            Ok(agreement) => agreement,
+            Err(mismatch) => {
+                refuse(&connection, req.index, Cause::Mismatch(mismatch));
+                return Err((incoming, RejReason::Mismatch));
+            }
+        };
+        let Some(lane) = connection.lanes.get(usize::from(req.index)) else {
+            return Err((incoming, RejReason::NoLane));
+        };
+        if !accepts_path(&connection, &request.path) {
+            refuse(&connection, req.index, Cause::PathDiffers);
+            return Err((incoming, RejReason::Mismatch));
+        }
+        let has_block = req.block.is_some();
+        Lane::offer(
+            lane,
+            incoming,
+            agreement,
+            has_block,
+            request.rnr_retry_count,
+        )
+    }
+}
+
+impl listener::Handler for Service {
+    fn request(&self, request: &Request<'_>, incoming: Incoming<'_>) {
+        if let Err((incoming, reason)) = self.route(request, incoming) {
+            let _ = incoming.reject(reason.cm_code().into(), &Rej::encode(reason, false));
+        }
+    }
+}
+
+/// Logs why the peer of `connection` is refused.
+///
+/// The client gives up, so a server that it has never reached would wait for ever. If the reason
+/// is one that both ends have stated, that server gives up too.
+fn refuse(connection: &Connection, lane: u8, cause: Cause) {
+    let (device, peer) = (connection.endpoint.address.device(), connection.peer.id());
+    limited!(pr_warn!(
+        "{device}: peer {peer} lane {lane}: refused: {cause}\n"
+    ));
+    let mut channels = connection.link.channels().iter();
+    let is_new = channels.all(|channel| channel.conn_count() == Ok(0));
+    if is_new && matches!(cause, Cause::Mismatch(_)) {
+        connection.fail(cause);
+    }
+}
+
+/// Whether the path of a REQ agrees with CONN_CREATE and, if that has been called, CONN_CONNECT.
+fn accepts_path(connection: &Connection, path: &Path) -> bool {
+    let with_hop_limit = !connection.endpoint.address.is_roce();
+    let compared = |path: &Path| {
+        let hop_limit = with_hop_limit.then_some(path.hop_limit);
+        let class = (path.service_level, path.traffic_class, path.flow_label);
+        (path.pkey, path.mtu, path.rate, class, hop_limit)
+    };
+    let agrees = |recorded: Path| {
+        compared(&recorded) == compared(path) && recorded.packet_life_time <= path.packet_life_time
+    };
+    connection.peer.has_service_of(path, with_hop_limit)
+        && connection.path.lock().is_none_or(agrees)
+}

@@ -1,0 +1,75 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The local end that all connections of a job share.
+
+use super::wire::{self, FeatureBlock, JobKey};
+use crate::{
+    abstractions::rdma::address::Address,
+    rv_params,
+    rv_quota::Account,
+    rv_rdma::{CqPool, Router, Size},
+};
+use kernel::{sync::Arc, time::Delta};
+
+/// A shorter period would let any user keep the CPUs busy with heartbeats.
+const SHORTEST_HEARTBEAT_MS: u32 = 10;
+
+/// What all files of a job must agree on, with the defaults applied.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Settings {
+    pub(crate) num_conn: u8,
+    pub(crate) index_bits: u8,
+    pub(crate) service_id: u64,
+    pub(crate) q_depth: u32,
+    /// In seconds. 0 turns recovery off.
+    pub(crate) reconnect_timeout: u32,
+    /// In milliseconds. 0 turns heartbeats off.
+    pub(crate) hb_interval: u32,
+}
+
+impl Settings {
+    /// How long a recovery may take, if there may be one.
+    pub(super) fn recovery_time(&self) -> Option<Delta> {
+        (self.reconnect_timeout != 0).then(|| Delta::from_secs(self.reconnect_timeout.into()))
+    }
+
+    pub(super) fn heartbeat_period(&self) -> Option<Delta> {
+        let millis = self.hb_interval.max(SHORTEST_HEARTBEAT_MS);
+        (self.hb_interval != 0).then(|| Delta::from_millis(millis.into()))
+    }
+
+    /// How long a rank that reads no events may hold up a lane, if there is a limit.
+    ///
+    /// It leaves a recovery half of its time.
+    pub(super) fn patience(&self) -> Option<Delta> {
+        let limit = Delta::from_secs(rv_params::stall_timeout.get().into());
+        let half = |time: Delta| Delta::from_nanos(time.as_nanos() / 2);
+        let recovery = self.recovery_time().map_or(limit, half);
+        (!limit.is_zero()).then(|| limit.min(recovery))
+    }
+}
+
+/// Who a job is on the wire, and what its lanes are made from. Dropping sleeps.
+pub(crate) struct Endpoint {
+    pub(crate) address: Address,
+    /// The number that picks the roles where there is no GRH.
+    pub(crate) loc_addr: u32,
+    pub(crate) key: JobKey,
+    pub(crate) account: Account,
+    pub(crate) settings: Settings,
+    pub(crate) lane_size: Size,
+    pub(crate) queues: Arc<CqPool>,
+    pub(crate) router: Arc<Router>,
+}
+
+impl Endpoint {
+    /// What this end offers to peers.
+    pub(super) fn offer(&self) -> Option<FeatureBlock> {
+        (rv_params::negotiate.get() != 0).then(|| FeatureBlock {
+            features: wire::FEATURE_CREDITS,
+            num_conn: self.settings.num_conn,
+            index_bits: self.settings.index_bits,
+            credit_window: self.lane_size.credit_window(),
+        })
+    }
+}

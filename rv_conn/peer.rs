@@ -1,0 +1,92 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The remote end of a connection, and which paths lead to it.
+
+use super::{wire::Role, Endpoint};
+use crate::abstractions::rdma::{address::Gid, path::Path};
+use kernel::{fmt, prelude::*};
+
+/// A remote port, as the fabric knows it.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Port {
+    Gid(Gid),
+    Lid(u32),
+}
+
+/// Two requests with equal IDs mean the same peer.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct PeerId {
+    pub(crate) port: Port,
+    rem_addr: u32,
+}
+
+impl fmt::Display for PeerId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.port {
+            Port::Gid(gid) => f.write_fmt(fmt!("{gid}")),
+            Port::Lid(lid) => f.write_fmt(fmt!("LID {lid:#x}")),
+        }
+    }
+}
+
+/// The fields of a global route header. Numbers are in host order.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct GlobalRoute {
+    pub(crate) gid: Gid,
+    pub(crate) flow_label: u32,
+    pub(crate) hop_limit: u8,
+    pub(crate) traffic_class: u8,
+}
+
+/// A peer, as CONN_CREATE describes it.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Peer {
+    pub(crate) rem_addr: u32,
+    pub(crate) global: Option<GlobalRoute>,
+    pub(crate) lid: u16,
+    pub(crate) service_level: u8,
+    pub(crate) source_path_bits: u8,
+    pub(crate) rate: u8,
+}
+
+impl Peer {
+    /// What tells it from other peers.
+    pub(crate) fn id(&self) -> PeerId {
+        let by_lid = Port::Lid(self.lid.into());
+        PeerId {
+            port: self.global.map_or(by_lid, |route| Port::Gid(route.gid)),
+            rem_addr: self.rem_addr,
+        }
+    }
+
+    /// Whether this is `endpoint` itself.
+    pub(crate) fn is_local(&self, endpoint: &Endpoint) -> bool {
+        self.local_role(endpoint).is_none()
+    }
+
+    pub(super) fn local_role(&self, endpoint: &Endpoint) -> Option<Role> {
+        match self.global {
+            Some(route) => Role::from_gids(&endpoint.address.gid().0, &route.gid.0),
+            None => Role::from_addrs(endpoint.loc_addr, self.rem_addr),
+        }
+    }
+
+    /// Whether the path of a CONN_CONNECT says the same as this.
+    pub(crate) fn is_reached_by(&self, path: &Path) -> bool {
+        path.remote_lid == u32::from(self.lid)
+            && self.global.is_none_or(|route| route.gid == path.remote_gid)
+            && self.has_service_of(path, true)
+    }
+
+    /// Whether `path` has the quality of service that was asked for.
+    ///
+    /// On RoCE the hop limit of a REQ is that of the sender's route, so it is not compared.
+    pub(super) fn has_service_of(&self, path: &Path, with_hop_limit: bool) -> bool {
+        let same_route = |route: GlobalRoute| {
+            (route.traffic_class, route.flow_label) == (path.traffic_class, path.flow_label)
+                && (!with_hop_limit || route.hop_limit == path.hop_limit)
+        };
+        (self.service_level, self.rate) == (path.service_level, path.rate)
+            && self.global.is_none_or(same_route)
+    }
+}

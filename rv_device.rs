@@ -1,0 +1,163 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! What rv keeps for each RDMA device: its jobs, and what they share.
+
+use crate::{
+    abstractions::{
+        actor::{Actor, Task},
+        rdma::{
+            address::{Address, Gid},
+            client::Event,
+            device::Device,
+        },
+    },
+    rv_conn::{Cause, Directory, Settings},
+    rv_job::{self, Job, JobId},
+    rv_quota::Account,
+    rv_rdma::Vectors,
+    rv_ring::Ring,
+};
+use kernel::{
+    prelude::*,
+    rbtree::RBTree,
+    sync::{
+        atomic::{AtomicFlag, Full},
+        new_mutex, Arc, Mutex,
+    },
+};
+
+/// The job that a file asks to be part of.
+pub(crate) struct JobRequest {
+    pub(crate) id: JobId,
+    pub(crate) gid: Gid,
+    pub(crate) settings: Settings,
+}
+
+/// A device. Its removal waits until this is gone.
+#[pin_data]
+pub(crate) struct Adapter {
+    /// Those that have files.
+    #[pin]
+    jobs: Mutex<RBTree<JobId, Arc<Job>>>,
+    has_failed: AtomicFlag,
+    directory: Arc<Directory>,
+    vectors: Arc<Vectors>,
+    device: Device,
+}
+
+impl Adapter {
+    /// Starts to keep track of `device`.
+    pub(crate) fn new(device: Device) -> Result<Actor<Self>> {
+        let (directory, vectors) = (Directory::new(&device)?, Vectors::new(&device)?);
+        Actor::new(pin_init!(Self {
+            jobs <- new_mutex!(RBTree::new()),
+            has_failed: AtomicFlag::new(false),
+            directory,
+            vectors,
+            device,
+        }))
+    }
+
+    /// The device.
+    pub(crate) fn device(&self) -> &Device {
+        &self.device
+    }
+
+    /// Passes an event on to the jobs, later: the core may hold locks that they need.
+    pub(crate) fn notify(this: &Actor<Self>, event: Event) {
+        if let Event::Fatal = event {
+            this.has_failed.xchg(true, Full);
+        }
+        this.wake();
+    }
+
+    /// Fails every connection for good.
+    pub(crate) fn fail(&self, cause: Cause) {
+        self.jobs.lock().values().for_each(|job| job.fail(cause));
+    }
+
+    /// Adds the calling process's file, whose events go to `ring`, to a job that may be new.
+    pub(crate) fn join(
+        this: &Actor<Self>,
+        request: &JobRequest,
+        account: Account,
+        ring: &Actor<Ring>,
+    ) -> Result<Member> {
+        let JobRequest { id, gid, settings } = *request;
+        let mut jobs = this.jobs.lock();
+        let job = match jobs.get(&id) {
+            Some(job) => {
+                let endpoint = job.endpoint();
+                if (endpoint.settings, endpoint.address.gid()) != (settings, gid) {
+                    return Err(EBUSY);
+                }
+                if !rv_job::is_callers(&endpoint.address) {
+                    return Err(ENOENT);
+                }
+                job.clone()
+            }
+            None => {
+                let address = Address::at(&this.device, id.port.into(), id.gid_index)?;
+                if address.gid() != gid || !rv_job::is_callers(&address) {
+                    return Err(ENOENT);
+                }
+                let job = Job::new(
+                    id,
+                    address,
+                    settings,
+                    account,
+                    &this.directory,
+                    &this.vectors,
+                )?;
+                jobs.try_create_and_insert(id, job.clone(), GFP_KERNEL_ACCOUNT)?;
+                job
+            }
+        };
+        // A new job has room, so this leaves none without files behind.
+        let index = job.endpoint().router.join(ring)?;
+        Ok(Member {
+            adapter: this.clone(),
+            job,
+            index,
+        })
+    }
+}
+
+impl Task for Adapter {
+    fn run(this: &Actor<Self>) {
+        if this.has_failed.xchg(false, Full) {
+            this.fail(Cause::DeviceFailed);
+        }
+        this.jobs.lock().values().for_each(|job| job.check_port());
+    }
+}
+
+/// A file's place in a job. Dropping sleeps. Nobody can join a job whose last member has gone.
+pub(crate) struct Member {
+    adapter: Actor<Adapter>,
+    job: Arc<Job>,
+    index: u32,
+}
+
+impl Member {
+    /// The job.
+    pub(crate) fn job(&self) -> &Arc<Job> {
+        &self.job
+    }
+
+    /// The file's `rv_index`.
+    pub(crate) fn index(&self) -> u32 {
+        self.index
+    }
+}
+
+impl Drop for Member {
+    fn drop(&mut self) {
+        let mut jobs = self.adapter.jobs.lock();
+        let router = &self.job.endpoint().router;
+        router.leave(self.index);
+        if router.count() == 0 {
+            jobs.remove(self.job.id());
+        }
+    }
+}

@@ -1,0 +1,189 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! `/dev/rv`. `docs/abi.md` describes each command, and the order in which errors are found.
+
+mod attach;
+mod attachment;
+mod connection;
+mod handles;
+mod memory;
+pub(crate) mod node;
+mod post;
+
+use crate::{
+    abstractions::{
+        actor::Actor,
+        misc_device::{Operations, Readiness},
+        shared::Shared,
+        uapi::{self, rv_capability_params, rv_event_stats_params_out},
+    },
+    rv_params,
+    rv_quota::{Charge, Resource},
+    rv_ring::Ring,
+};
+use attachment::Attachment;
+use kernel::{
+    fs,
+    mm::virt::VmaNew,
+    prelude::*,
+    sync::{
+        atomic::{Atomic, AtomicFlag, Relaxed},
+        poll::PollTable,
+        SetOnce,
+    },
+};
+use node::Node;
+
+/// An ABI version, as a number that can be compared.
+const fn version(major: u16, minor: u16) -> u32 {
+    ((major as u32) << u16::BITS) | minor as u32
+}
+
+/// The last version without CAPABILITY.
+const QUERY_VERSION: u32 = version(1, 2);
+
+/// One `open` of the device.
+pub(crate) struct File {
+    attachment: SetOnce<Shared<Attachment>>,
+    /// Set while the file is attaching, and for good once it has.
+    claimed: AtomicFlag,
+    /// What the process has declared, or 0.
+    version: Atomic<u32>,
+    ring: Actor<Ring>,
+    node: Node,
+    _charge: Charge,
+}
+
+impl File {
+    /// The state check.
+    #[inline]
+    fn attached(&self) -> Result<&Attachment> {
+        let attachment = self.attachment.as_ref().ok_or(EINVAL)?;
+        if attachment.is_detached() {
+            return Err(ENXIO);
+        }
+        Ok(attachment)
+    }
+
+    /// The state check and the owner check.
+    #[inline]
+    fn owned(&self) -> Result<&Attachment> {
+        let attachment = self.attached()?;
+        attachment
+            .cache
+            .is_owner()
+            .then_some(attachment)
+            .ok_or(EINVAL)
+    }
+
+    fn capability(&self, argument: UserPtr) -> Result {
+        let params: rv_capability_params = uapi::read(argument)?;
+        let declared = version(params.major_rev, params.minor_rev);
+        if declared <= QUERY_VERSION {
+            return Err(EINVAL);
+        }
+        self.introduce(declared, params, argument)
+    }
+
+    /// Tells the process what the module is, and records what the process is.
+    fn introduce(&self, declared: u32, params: rv_capability_params, argument: UserPtr) -> Result {
+        let mut capability = u64::from(uapi::RV_CAP_EVICT)
+            | uapi::RV_CAP_POST_BATCH
+            | uapi::RV_CAP_POLL
+            | uapi::RV_CAP_CONN_RELEASE;
+        if rv_params::user_mrs_enabled() {
+            capability |= u64::from(uapi::RV_CAP_USER_MR);
+        }
+        let params = rv_capability_params {
+            major_rev: uapi::RV_ABI_VER_MAJOR as u16,
+            minor_rev: uapi::RV_ABI_VER_MINOR as u16,
+            capability,
+            ..params
+        };
+        uapi::write(argument, &params)?;
+        self.version.store(declared, Relaxed);
+        Ok(())
+    }
+
+    fn event_stats(&self, argument: UserPtr) -> Result {
+        let stats = self.attached().map(|_| self.ring.stats());
+        uapi::write::<rv_event_stats_params_out>(argument, &stats.unwrap_or_default())
+    }
+
+    /// The commands that are not on the path of every message.
+    #[inline(never)]
+    fn control(&self, command: u32, argument: UserPtr) -> Result<isize> {
+        match command {
+            uapi::CAPABILITY => self.capability(argument),
+            uapi::QUERY_R2 => self.introduce(QUERY_VERSION, Default::default(), argument),
+            uapi::ATTACH | uapi::ATTACH_R5 => self.attach(argument, size_of_argument(command)),
+            uapi::EVICT => self.evict(argument),
+            uapi::GET_CACHE_STATS => self.cache_stats(argument),
+            uapi::GET_EVENT_STATS => self.event_stats(argument),
+            uapi::CONN_CREATE => self.conn_create(argument),
+            uapi::CONN_CONNECT => self.conn_connect(argument),
+            uapi::CONN_CONNECTED => return self.conn_connected(argument).map(isize::from),
+            uapi::CONN_GET_CONN_COUNT => self.conn_count(argument),
+            uapi::CONN_GET_STATS => self.conn_stats(argument),
+            uapi::CONN_RELEASE => self.conn_release(argument),
+            // Not `ENOTTY`: clients know this answer from the reference.
+            _ => Err(EINVAL),
+        }
+        .map(|()| 0)
+    }
+}
+
+/// Tells the variants of a command apart.
+#[inline]
+fn size_of_argument(command: u32) -> usize {
+    kernel::ioctl::_IOC_SIZE(command)
+}
+
+impl Operations for File {
+    type Context = Node;
+
+    fn open(node: &Node) -> Result<Pin<KBox<Self>>> {
+        let file = Self {
+            _charge: node.ledger().current_account().charge(Resource::Files, 1)?,
+            attachment: SetOnce::new(),
+            claimed: AtomicFlag::new(false),
+            version: Atomic::new(0),
+            ring: Ring::new()?,
+            node: node.clone(),
+        };
+        Ok(KBox::pin(file, GFP_KERNEL_ACCOUNT)?)
+    }
+
+    #[inline]
+    fn ioctl(&self, command: u32, argument: UserPtr) -> Result<isize> {
+        match command {
+            uapi::REG_MEM | uapi::REG_MEM_R4 | uapi::REG_MEM_R1 => {
+                self.reg_mem(argument, size_of_argument(command))?;
+            }
+            uapi::DEREG_MEM => self.dereg_mem(argument)?,
+            uapi::POST_RDMA_WR_IMMED => self.post(argument)?,
+            uapi::POST_BATCH => return self.post_batch(argument),
+            _ => return self.control(command, argument),
+        }
+        Ok(0)
+    }
+
+    fn mmap(&self, vma: &VmaNew) -> Result {
+        let attachment = self.attached().map_err(|_| EINVAL)?;
+        self.ring.map(attachment.ring_slots, vma)
+    }
+
+    fn poll(&self, file: &fs::File, table: PollTable<'_>) -> Readiness {
+        self.ring.poll(file, table)
+    }
+}
+
+impl Drop for File {
+    fn drop(&mut self) {
+        Ring::close(&self.ring);
+        if let Some(attachment) = self.attachment.as_ref() {
+            attachment.detach();
+            self.node.forget(attachment);
+        }
+    }
+}

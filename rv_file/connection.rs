@@ -1,0 +1,147 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The commands that make, examine and release connections.
+
+use super::{attachment::Attachment, File};
+use crate::{
+    abstractions::{
+        rdma::{address::Gid, path::Path},
+        uapi::{
+            self, ib_user_path_rec, rv_conn_connect_params_in, rv_conn_connected_params_in,
+            rv_conn_create_params_in, rv_conn_create_params_out, rv_conn_get_conn_count_params_in,
+            rv_conn_get_conn_count_params_out, rv_conn_get_stats_params_in, rv_conn_release_params,
+        },
+    },
+    rv_conn::{GlobalRoute, Peer, Totals},
+    rv_job::Job,
+};
+use kernel::prelude::*;
+
+const ALL_LANES: u8 = uapi::RV_CONN_STATS_AGGREGATE as u8;
+
+fn parse_peer(input: &rv_conn_create_params_in, job: &Job) -> Result<Peer> {
+    let ah = &input.ah;
+    let peer = Peer {
+        rem_addr: input.rem_addr,
+        global: (ah.is_global != 0).then_some(GlobalRoute {
+            gid: Gid(ah.grh.dgid),
+            flow_label: ah.grh.flow_label,
+            hop_limit: ah.grh.hop_limit,
+            traffic_class: ah.grh.traffic_class,
+        }),
+        lid: ah.dlid,
+        service_level: ah.sl,
+        source_path_bits: ah.src_path_bits,
+        rate: ah.static_rate,
+    };
+    let is_valid = (peer.lid != 0 || job.endpoint().address.is_roce())
+        && (peer.global.is_none() || u16::from(ah.grh.sgid_index) == job.id().gid_index)
+        && ah.port_num == job.id().port
+        && !peer.is_local(job.endpoint());
+    is_valid.then_some(peer).ok_or(EINVAL)
+}
+
+fn parse_path(path: &ib_user_path_rec) -> Path {
+    Path {
+        local_gid: Gid(path.sgid),
+        remote_gid: Gid(path.dgid),
+        local_lid: u16::from_be(path.slid).into(),
+        remote_lid: u16::from_be(path.dlid).into(),
+        flow_label: u32::from_be(path.flow_label),
+        pkey: u16::from_be(path.pkey),
+        hop_limit: path.hop_limit,
+        traffic_class: path.traffic_class,
+        service_level: path.sl,
+        mtu: path.mtu.try_into().unwrap_or(u8::MAX),
+        rate: path.rate,
+        packet_life_time: path.packet_life_time,
+    }
+}
+
+impl File {
+    /// The state check and the mode check.
+    fn in_job(&self) -> Result<&Attachment> {
+        let attachment = self.attached()?;
+        attachment
+            .in_kernel_mode
+            .then_some(attachment)
+            .ok_or(EINVAL)
+    }
+
+    pub(super) fn conn_create(&self, argument: UserPtr) -> Result {
+        let input: rv_conn_create_params_in = uapi::read(argument)?;
+        let attachment = self.attached()?;
+        let handles = &attachment.handles;
+        let (handle, conn_handle) =
+            attachment.with_job(|job| handles.create(job, parse_peer(&input, job)?))?;
+        let output = rv_conn_create_params_out {
+            handle,
+            conn_handle,
+        };
+        uapi::write(argument, &output).inspect_err(|_| drop(handles.remove(handle)))
+    }
+
+    pub(super) fn conn_connect(&self, argument: UserPtr) -> Result {
+        let input: rv_conn_connect_params_in = uapi::read(argument)?;
+        let path = parse_path(&input.path);
+        let attachment = self.attached()?;
+        attachment.with_job(|job| {
+            if path.local_gid != job.endpoint().address.gid() {
+                return Err(EINVAL);
+            }
+            let handles = &attachment.handles;
+            let connection = handles.with(input.handle, |connection| Ok(connection.clone()))?;
+            let result = match connection.peer().is_reached_by(&path) {
+                true if !path.is_valid() => return Err(EINVAL),
+                true => connection.connect(path),
+                false => Err(EINVAL),
+            };
+            // The reference takes the handle away for these two, so a client will not use it again.
+            result.inspect_err(|_| drop(handles.remove(input.handle)))
+        })
+    }
+
+    pub(super) fn conn_connected(&self, argument: UserPtr) -> Result<bool> {
+        let input: rv_conn_connected_params_in = uapi::read(argument)?;
+        let handles = &self.attached().map_err(|_| EINVAL)?.handles;
+        handles.with(input.handle, |connection| connection.is_connected())
+    }
+
+    pub(super) fn conn_count(&self, argument: UserPtr) -> Result {
+        let input: rv_conn_get_conn_count_params_in = uapi::read(argument)?;
+        let count = self.in_job()?.handles.with(input.handle, |connection| {
+            let channel = connection.link().channels().get(usize::from(input.index));
+            channel.ok_or(EINVAL)?.conn_count()
+        })?;
+        uapi::write(argument, &rv_conn_get_conn_count_params_out { count })
+    }
+
+    pub(super) fn conn_stats(&self, argument: UserPtr) -> Result {
+        let input: rv_conn_get_stats_params_in = uapi::read(argument)?;
+        let handles = &self.in_job()?.handles;
+        let index = if input.handle == 0 {
+            ALL_LANES
+        } else {
+            input.index
+        };
+        let mut totals = Totals::new(index);
+        let only = (index != ALL_LANES).then_some(index);
+        match input.handle {
+            0 => handles.for_each(|connection| connection.count_into(&mut totals, only)),
+            handle => handles.with(handle, |connection| {
+                connection.count_into(&mut totals, only)
+            }),
+        }?;
+        uapi::write(argument, &totals.0)
+    }
+
+    pub(super) fn conn_release(&self, argument: UserPtr) -> Result {
+        let input: rv_conn_release_params = uapi::read(argument)?;
+        let handles = &self.in_job()?.handles;
+        if input.flags != 0 || input.reserved != 0 {
+            return Err(EINVAL);
+        }
+        handles.remove(input.handle)?.release();
+        Ok(())
+    }
+}

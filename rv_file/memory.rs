@@ -1,0 +1,105 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The commands of the registration cache.
+
+use super::File;
+use crate::{
+    abstractions::{
+        interval_tree::Interval,
+        uapi::{
+            self, rv_cache_stats_params_out, rv_dereg_params_in, rv_evict_params_in,
+            rv_evict_params_out, rv_mem_params_in, rv_mem_params_out,
+        },
+    },
+    rv_mr_cache::Request,
+    rv_params,
+};
+use kernel::{page::PAGE_SIZE, prelude::*};
+
+/// The whole pages that `len` bytes from `address` touch, unless there are none or they wrap.
+#[inline]
+pub(super) fn pages(address: u64, len: u64) -> Option<Interval> {
+    let last = address.checked_add(len.checked_sub(1)?)?;
+    Some(Interval {
+        start: address as usize & !(PAGE_SIZE - 1),
+        last: last as usize | (PAGE_SIZE - 1),
+    })
+}
+
+impl File {
+    #[inline]
+    pub(super) fn reg_mem(&self, argument: UserPtr, size: usize) -> Result {
+        let input: rv_mem_params_in = uapi::read_prefix(argument, size)?;
+        let is_kernel_mr = input.access & uapi::IBV_ACCESS_KERNEL != 0;
+        if !is_kernel_mr && !rv_params::user_mrs_enabled() {
+            return Err(EINVAL);
+        }
+        let attachment = self.owned()?;
+        if is_kernel_mr && !attachment.in_kernel_mode {
+            return Err(EINVAL);
+        }
+        let request = Request {
+            range: pages(input.addr, input.length).ok_or(EFAULT)?,
+            access: input.access,
+        };
+        let cache = &attachment.cache;
+        let keys = match cache.hit(&request) {
+            Some(keys) => keys,
+            None => cache.miss(&request, &|bytes| self.node.evict_for_caller(bytes))?,
+        };
+        let output = rv_mem_params_out {
+            mr_handle: keys.handle,
+            iova: input.addr,
+            lkey: keys.local,
+            rkey: keys.remote,
+        };
+        uapi::write(argument, &output).inspect_err(|_| {
+            let _ = cache.deregister(keys.handle, request.range, request.access);
+        })
+    }
+
+    #[inline]
+    pub(super) fn dereg_mem(&self, argument: UserPtr) -> Result {
+        let input: rv_dereg_params_in = uapi::read(argument)?;
+        let cache = &self.owned()?.cache;
+        let range = pages(input.addr, input.length).ok_or(EINVAL)?;
+        cache.deregister(input.mr_handle, range, input.access)
+    }
+
+    pub(super) fn evict(&self, argument: UserPtr) -> Result {
+        let input: rv_evict_params_in = uapi::read(argument)?;
+        let cache = &self.owned()?.cache;
+        let (search, amount) = (input.search(), input.amount());
+        let output = match u32::from(input.type_) {
+            uapi::RV_EVICT_TYPE_SEARCH_EXACT => {
+                let range = pages(search.addr, search.length).ok_or(ENOENT)?;
+                if !cache.evict_one(range, search.access) {
+                    return Err(ENOENT);
+                }
+                rv_evict_params_out {
+                    bytes: search.length,
+                    count: 1,
+                    resv: 0,
+                }
+            }
+            uapi::RV_EVICT_TYPE_SEARCH_RANGE => {
+                // A range that runs past the end of memory means all that is left of it.
+                let range = pages(search.addr, search.length.min(u64::MAX - search.addr));
+                range
+                    .map(|range| cache.evict_range(range))
+                    .unwrap_or_default()
+            }
+            uapi::RV_EVICT_TYPE_AMOUNT => {
+                let evicted = cache.evict_oldest(amount.bytes, amount.count);
+                (evicted.count != 0).then_some(evicted).ok_or(ENOENT)?
+            }
+            _ => return Err(EINVAL),
+        };
+        uapi::write(argument, &output)
+    }
+
+    pub(super) fn cache_stats(&self, argument: UserPtr) -> Result {
+        let stats = self.attached().map(|attachment| attachment.cache.stats());
+        uapi::write::<rv_cache_stats_params_out>(argument, &stats.unwrap_or_default())
+    }
+}

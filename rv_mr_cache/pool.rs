@@ -1,0 +1,119 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! A job's means of fast registration: spare MRs, and the queue pairs that load them.
+
+use crate::{
+    abstractions::{
+        rdma::{
+            address::Address,
+            mr::{FastMr, PinnedPages, Region},
+            pd::ProtectionDomain,
+            registrar::Registrar,
+        },
+        shared::Shared,
+    },
+    rv_params,
+};
+use kernel::{
+    prelude::*,
+    rbtree::RBTree,
+    sync::{new_mutex, Mutex, MutexGuard},
+};
+
+/// The most registrations of one job that can be under way at once.
+const REGISTRARS: usize = 4;
+
+#[derive(Default)]
+struct SpareMrs {
+    /// By capacity, then by age. Reusing the oldest keeps a dead key dead for longest.
+    mrs: RBTree<(u32, u64), FastMr>,
+    count: u32,
+    returned: u64,
+}
+
+/// Registers memory in a job's PD. Everything here sleeps.
+#[pin_data]
+pub(crate) struct Pool {
+    #[pin]
+    spares: Mutex<SpareMrs>,
+    /// All but the first are made when ranks contend, and any again after it has broken.
+    #[pin]
+    registrars: [Mutex<Option<Registrar>>; REGISTRARS],
+    pd: Shared<ProtectionDomain>,
+    address: Address,
+}
+
+impl Pool {
+    /// Makes a pool that has no spare MRs yet.
+    pub(crate) fn new(pd: &Shared<ProtectionDomain>, address: &Address) -> Result<Shared<Self>> {
+        let mut first = Some(Registrar::new(pd, address)?);
+        Shared::pin_init(pin_init!(Self {
+            spares <- new_mutex!(SpareMrs::default()),
+            registrars <- pin_init::pin_init_array_from_fn(|_| new_mutex!(first.take())),
+            pd: pd.clone(),
+            address: address.clone(),
+        }))
+    }
+
+    fn with_registrar<R>(&self, work: impl FnOnce(&mut Registrar) -> R) -> Result<R> {
+        let [first, ..] = &self.registrars;
+        let free = self.registrars.iter().find_map(Mutex::try_lock);
+        let mut slot = free.unwrap_or_else(|| first.lock());
+        if self.repair(&mut slot).is_err() {
+            // While the job's GID is away none can be made, but the first may still work.
+            drop(slot);
+            slot = first.lock();
+            self.repair(&mut slot)?;
+        }
+        (*slot).as_mut().map(work).ok_or(EIO)
+    }
+
+    fn repair(&self, slot: &mut MutexGuard<'_, Option<Registrar>>) -> Result {
+        if slot.as_ref().is_none_or(Registrar::is_broken) {
+            **slot = Some(Registrar::new(&self.pd, &self.address)?);
+        }
+        Ok(())
+    }
+
+    fn take_spare(&self, capacity: u32) -> Option<FastMr> {
+        let spares = &mut *self.spares.lock();
+        let key = *spares.mrs.cursor_lower_bound(&(capacity, 0))?.current().0;
+        if key.0 != capacity {
+            return None;
+        }
+        spares.count -= 1;
+        spares.mrs.remove(&key)
+    }
+
+    /// Gives `pages`, of which there are `count`, keys that are usable at once.
+    pub(super) fn register(&self, pages: PinnedPages, count: u32) -> Result<Region> {
+        let most = self.pd.device().limits().fast_reg_pages;
+        let capacity = count.checked_next_power_of_two().unwrap_or(most).min(most);
+        let mr = match self.take_spare(capacity) {
+            Some(mr) => mr,
+            None => FastMr::new(&self.pd, capacity)?,
+        };
+        self.with_registrar(|registrar| registrar.register(mr, pages))?
+    }
+
+    /// Kills the keys of `region` and unpins it. Keeps its MR if that has up to `most_pages`.
+    pub(super) fn release(&self, region: Region, most_pages: u32) {
+        let limit = rv_params::fr_batch_size.get();
+        if !region.is_recyclable()
+            || region.capacity() > most_pages
+            || self.spares.lock().count >= limit
+        {
+            return;
+        }
+        let Ok(Some(mr)) = self.with_registrar(|registrar| registrar.invalidate(region)) else {
+            return;
+        };
+        let spares = &mut *self.spares.lock();
+        spares.returned += 1;
+        let key = (mr.capacity(), spares.returned);
+        let kept = spares
+            .mrs
+            .try_create_and_insert(key, mr, GFP_KERNEL_ACCOUNT);
+        spares.count += u32::from(kept.is_ok());
+    }
+}

@@ -1,0 +1,123 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! What one user may hold on this node.
+//!
+//! Cgroups and `RLIMIT_MEMLOCK` come on top. These limits also cover what those cannot see, such as
+//! the queues that a device's driver allocates.
+
+use crate::{abstractions::process, rv_log::limited};
+use kernel::{
+    prelude::*,
+    rbtree::RBTree,
+    sync::{new_mutex, Arc, Mutex},
+};
+
+/// Something that is counted for each user.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Resource {
+    Files,
+    Jobs,
+    Lanes,
+    QueueBytes,
+}
+
+impl Resource {
+    fn limit(self) -> usize {
+        match self {
+            Self::Files => 8192,
+            Self::Jobs => 256,
+            Self::Lanes => 65536,
+            Self::QueueBytes => process::total_memory() / 2,
+        }
+    }
+
+    fn name(self) -> &'static str {
+        match self {
+            Self::Files => "open files",
+            Self::Jobs => "jobs",
+            Self::Lanes => "lanes",
+            Self::QueueBytes => "bytes of queues",
+        }
+    }
+
+    fn error(self) -> Error {
+        match self {
+            Self::Files => EMFILE,
+            _ => ENOMEM,
+        }
+    }
+}
+
+/// What each user holds now.
+#[derive(Clone)]
+pub(crate) struct Ledger(Arc<Mutex<RBTree<(u32, Resource), usize>>>);
+
+impl Ledger {
+    /// An empty ledger.
+    pub(crate) fn new() -> Result<Self> {
+        Arc::pin_init(new_mutex!(RBTree::new()), GFP_KERNEL).map(Self)
+    }
+
+    /// The account of the calling process's user.
+    pub(crate) fn current_account(&self) -> Account {
+        Account {
+            ledger: self.clone(),
+            uid: process::uid(),
+        }
+    }
+}
+
+/// One user's part of the ledger.
+#[derive(Clone)]
+pub(crate) struct Account {
+    ledger: Ledger,
+    uid: u32,
+}
+
+impl Account {
+    /// The user.
+    pub(crate) fn uid(&self) -> u32 {
+        self.uid
+    }
+
+    /// Books `amount`, unless that would pass the limit.
+    pub(crate) fn charge(&self, resource: Resource, amount: usize) -> Result<Charge> {
+        let (uid, key) = (self.uid, (self.uid, resource));
+        let mut held = self.ledger.0.lock();
+        let total = held.get(&key).unwrap_or(&0).saturating_add(amount);
+        let limit = resource.limit();
+        if total > limit {
+            limited!(pr_warn!(
+                "user {uid} is at the limit of {limit} {}\n",
+                resource.name()
+            ));
+            return Err(resource.error());
+        }
+        match held.get_mut(&key) {
+            Some(held) => *held = total,
+            None => drop(held.try_create_and_insert(key, total, GFP_KERNEL)?),
+        }
+        Ok(Charge {
+            ledger: self.ledger.clone(),
+            key,
+            amount,
+        })
+    }
+}
+
+/// An amount that a user holds. Dropping sleeps, and gives it back.
+pub(crate) struct Charge {
+    ledger: Ledger,
+    key: (u32, Resource),
+    amount: usize,
+}
+
+impl Drop for Charge {
+    fn drop(&mut self) {
+        let mut held = self.ledger.0.lock();
+        match held.get_mut(&self.key) {
+            Some(total) if *total > self.amount => *total -= self.amount,
+            _ => drop(held.remove(&self.key)),
+        }
+    }
+}

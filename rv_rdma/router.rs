@@ -1,0 +1,99 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! A job's table from `rv_index` to ring.
+
+use crate::{
+    abstractions::{
+        actor::Actor,
+        lock::{new_spinlock_bh, SpinLockBh},
+    },
+    rv_ring::{Backlog, Ring},
+};
+use kernel::{prelude::*, sync::Arc, time::Delta};
+
+struct Ranks {
+    rings: KVVec<Option<Actor<Ring>>>,
+    count: usize,
+    /// Where the search for a free index starts, so that each is reused as late as possible.
+    next: usize,
+}
+
+/// Finds the file that a peer's write is for.
+#[pin_data]
+pub(crate) struct Router {
+    #[pin]
+    ranks: SpinLockBh<Ranks>,
+    index_bits: u8,
+}
+
+impl Router {
+    /// An empty table for indexes of `index_bits`, at most `RV_MAX_INDEX_BITS`.
+    pub(crate) fn new(index_bits: u8) -> Result<Arc<Self>> {
+        let rings = KVVec::from_elem(None, 1 << index_bits, GFP_KERNEL_ACCOUNT)?;
+        let router = pin_init!(Self {
+            ranks <- new_spinlock_bh!(Ranks {
+                rings,
+                count: 0,
+                next: 0,
+            }),
+            index_bits,
+        });
+        Arc::pin_init(router, GFP_KERNEL_ACCOUNT)
+    }
+
+    /// Gives `ring` an index. `ENOMEM` if all are taken.
+    pub(crate) fn join(&self, ring: &Actor<Ring>) -> Result<u32> {
+        let ranks = &mut *self.ranks.lock();
+        let size = ranks.rings.len();
+        let mut indexes = (0..size).map(|step| (ranks.next + step) % size);
+        let is_free = |index: &usize| ranks.rings.get(*index).is_some_and(Option::is_none);
+        let index = indexes.find(is_free).ok_or(ENOMEM)?;
+        *ranks.rings.get_mut(index).ok_or(ENOMEM)? = Some(ring.clone());
+        ranks.count += 1;
+        ranks.next = index + 1;
+        Ok(index as u32)
+    }
+
+    /// Frees an index.
+    pub(crate) fn leave(&self, index: u32) {
+        let ranks = &mut *self.ranks.lock();
+        let ring = ranks.rings.get_mut(index as usize).and_then(Option::take);
+        ranks.count -= usize::from(ring.is_some());
+    }
+
+    /// How many indexes are taken.
+    pub(crate) fn count(&self) -> usize {
+        self.ranks.lock().count
+    }
+
+    /// The index in a write's immediate data.
+    #[inline]
+    pub(super) fn index_of(&self, immediate: u32) -> usize {
+        ((u64::from(immediate) << self.index_bits) >> u32::BITS) as usize
+    }
+
+    #[inline]
+    pub(super) fn ring(&self, index: usize) -> Option<Actor<Ring>> {
+        self.ranks.lock().rings.get(index)?.clone()
+    }
+
+    /// Applies [`Ring::cut_off_if_stalled`] to each ring, and yields the indexes that it cut off.
+    ///
+    /// A rank that is alone in its job holds up nobody else, and is left alone.
+    pub(crate) fn cut_off_stalled<'a>(
+        &'a self,
+        backlog: &'a Arc<Backlog>,
+        recovering: bool,
+        patience: Delta,
+    ) -> impl Iterator<Item = usize> + 'a {
+        let indexes = if self.count() > 1 {
+            1 << self.index_bits
+        } else {
+            0
+        };
+        (0..indexes).filter(move |index| {
+            let ring = self.ring(*index);
+            ring.is_some_and(|ring| ring.cut_off_if_stalled(backlog, recovering, patience))
+        })
+    }
+}

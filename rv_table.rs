@@ -1,0 +1,133 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! A table that handles index, made to live under a spinlock.
+//!
+//! A handle is a slot's number and how often that slot has been reused, so a stale one finds
+//! nothing. It is never 0.
+
+use core::{mem, num::NonZeroU32};
+use kernel::prelude::*;
+
+/// Names a slot, for those who know that its value is still there.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct SlotId(NonZeroU32);
+
+impl SlotId {
+    #[inline]
+    fn index(self) -> usize {
+        self.0.get() as usize - 1
+    }
+}
+
+struct Slot<T> {
+    generation: u32,
+    next_free: Option<SlotId>,
+    value: Option<T>,
+}
+
+/// Memory for a table, allocated before its lock is taken and freed after. Dropping may sleep.
+pub(crate) struct Room<T>(KVVec<Slot<T>>);
+
+impl<T> Room<T> {
+    /// Allocates `slots` slots, charged to the caller.
+    pub(crate) fn new(slots: usize) -> Result<Self> {
+        Ok(Self(KVVec::with_capacity(slots, GFP_KERNEL_ACCOUNT)?))
+    }
+}
+
+/// Values by handle. Only dropping it may sleep.
+pub(crate) struct Table<T> {
+    slots: KVVec<Slot<T>>,
+    free: Option<SlotId>,
+}
+
+impl<T> Default for Table<T> {
+    fn default() -> Self {
+        Self {
+            slots: KVVec::new(),
+            free: None,
+        }
+    }
+}
+
+impl<T> Table<T> {
+    /// If the table is full, the size of the [`Room`] that it should grow into.
+    pub(crate) fn room_needed(&self) -> Option<usize> {
+        let full = self.free.is_none() && self.slots.len() == self.slots.capacity();
+        full.then(|| (self.slots.len() * 2).max(8))
+    }
+
+    /// Moves into `room` if that is larger, and returns the memory that is left over.
+    #[must_use]
+    pub(crate) fn grow(&mut self, mut room: Room<T>) -> Room<T> {
+        if room.0.capacity() > self.slots.capacity() {
+            for slot in self.slots.drain_all() {
+                let _ = room.0.push_within_capacity(slot);
+            }
+            mem::swap(&mut self.slots, &mut room.0);
+        }
+        room
+    }
+
+    /// Stores `value` and returns its handle and slot, or hands it back if there is no room.
+    pub(crate) fn insert(&mut self, value: T) -> Result<(u64, SlotId), T> {
+        if self.free.is_none() {
+            let id = NonZeroU32::new((self.slots.len() as u32).wrapping_add(1)).map(SlotId);
+            let slot = Slot {
+                generation: 0,
+                next_free: None,
+                value: None,
+            };
+            self.free = id.filter(|_| self.slots.push_within_capacity(slot).is_ok());
+        }
+        let free = self.free;
+        let Some((id, slot)) = free.and_then(|id| Some((id, self.slots.get_mut(id.index())?)))
+        else {
+            return Err(value);
+        };
+        self.free = slot.next_free;
+        slot.value = Some(value);
+        Ok((handle(id, slot.generation), id))
+    }
+
+    /// The slot and value that `handle` names.
+    #[inline]
+    pub(crate) fn find(&self, handle: u64) -> Option<(SlotId, &T)> {
+        let id = SlotId(NonZeroU32::new(handle as u32)?);
+        let slot = self.slots.get(id.index())?;
+        let value = slot.value.as_ref()?;
+        (slot.generation == (handle >> u32::BITS) as u32).then_some((id, value))
+    }
+
+    /// The handle and value of a slot.
+    #[inline]
+    pub(crate) fn get(&self, id: SlotId) -> Option<(u64, &T)> {
+        let slot = self.slots.get(id.index())?;
+        Some((handle(id, slot.generation), slot.value.as_ref()?))
+    }
+
+    /// The value of a slot.
+    #[inline]
+    pub(crate) fn get_mut(&mut self, id: SlotId) -> Option<&mut T> {
+        self.slots.get_mut(id.index())?.value.as_mut()
+    }
+
+    /// Empties a slot, which makes its handle stale.
+    pub(crate) fn remove(&mut self, id: SlotId) -> Option<T> {
+        let slot = self.slots.get_mut(id.index())?;
+        let value = slot.value.take()?;
+        slot.generation = slot.generation.wrapping_add(1);
+        slot.next_free = self.free.replace(id);
+        Some(value)
+    }
+
+    /// Takes the table apart.
+    pub(crate) fn into_values(self) -> impl Iterator<Item = T> {
+        self.slots.into_iter().filter_map(|slot| slot.value)
+    }
+}
+
+#[inline]
+fn handle(id: SlotId, generation: u32) -> u64 {
+    (u64::from(generation) << u32::BITS) | u64::from(id.0.get())
+}
