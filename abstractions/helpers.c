@@ -220,6 +220,23 @@ __be32 rv_helper_sa_path_get_dlid(struct sa_path_rec *rec)
 	return sa_path_get_dlid(rec);
 }
 
+/* bindgen misplaces bit-fields that follow narrower members. */
+
+bool rv_helper_req_uses_srq(const struct ib_cm_req_event_param *req)
+{
+	return req->srq;
+}
+
+u8 rv_helper_req_rnr_retry_count(const struct ib_cm_req_event_param *req)
+{
+	return req->rnr_retry_count;
+}
+
+bool rv_helper_rep_uses_srq(const struct ib_cm_rep_event_param *rep)
+{
+	return rep->srq;
+}
+
 struct ib_pd *rv_helper_ib_alloc_pd(struct ib_device *device)
 {
 	return ib_alloc_pd(device, 0);

@@ -300,7 +300,7 @@ impl<H: Handler> ConnectionId<H> {
             match raw.event {
                 IB_CM_REQ_ERROR => Event::ReqUnanswered,
                 IB_CM_REP_RECEIVED => Event::Rep {
-                    uses_srq: raw.param.rep_rcvd.srq() != 0,
+                    uses_srq: rep_uses_srq(&raw.param.rep_rcvd),
                     data: data(IB_CM_REP_PRIVATE_DATA_SIZE),
                 },
                 IB_CM_REP_ERROR => Event::RepUnanswered,

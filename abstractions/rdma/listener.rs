@@ -135,9 +135,9 @@ impl<H: Handler> Listener<H> {
                 interface: (!entry.is_null()).then(|| Interface::of(entry)).flatten(),
                 path: Path::from_raw(*req.primary_path),
                 is_plain_rc: req.qp_type == bindings::IB_QPT_RC
-                    && req.srq() == 0
+                    && !bindings::req_uses_srq(req)
                     && req.alternate_path.is_null(),
-                rnr_retry_count: req.rnr_retry_count() as u8,
+                rnr_retry_count: bindings::req_rnr_retry_count(req),
                 data: slice::from_raw_parts(event.private_data.cast(), len),
             };
             (&*(*id).context.cast::<Context<H>>(), request)

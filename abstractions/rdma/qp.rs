@@ -17,7 +17,7 @@ use core::ptr;
 use kernel::{
     error::{from_err_ptr, to_result},
     prelude::*,
-    sync::atomic::{Acquire, Atomic, Release},
+    sync::atomic::{Acquire, Atomic, AtomicFlag, Relaxed, Release},
 };
 
 /// How many requests each queue holds.
@@ -35,6 +35,7 @@ pub(crate) struct Depth {
 pub(super) struct RawQp {
     raw: *mut bindings::ib_qp,
     pd: Shared<ProtectionDomain>,
+    has_left_reset: AtomicFlag,
 }
 
 // SAFETY: Verbs on a queue pair may be called from any thread.
@@ -83,6 +84,7 @@ impl RawQp {
         Ok(Self {
             raw,
             pd: pd.clone(),
+            has_left_reset: AtomicFlag::new(false),
         })
     }
 
@@ -108,7 +110,9 @@ impl RawQp {
     /// A selected address vector must have a live GID entry of this device, or none.
     pub(super) unsafe fn modify(&self, attr: &mut bindings::ib_qp_attr, mask: u32) -> Result {
         // SAFETY: By the invariant it is valid. The caller answers for the pointers in `attr`.
-        to_result(unsafe { bindings::ib_modify_qp(self.raw, attr, mask as c_int) })
+        to_result(unsafe { bindings::ib_modify_qp(self.raw, attr, mask as c_int) })?;
+        self.has_left_reset.store(true, Relaxed);
+        Ok(())
     }
 }
 
@@ -175,6 +179,10 @@ impl QueuePair {
 
     /// Moves to the error state, in which every request completes as flushed. Sleeps.
     pub(crate) fn flush(&self) -> Result {
+        // Verbs has no such move from RESET, where nothing can be posted.
+        if !self.raw.has_left_reset.load(Relaxed) {
+            return Ok(());
+        }
         let mut attr = bindings::ib_qp_attr {
             qp_state: bindings::IB_QPS_ERR,
             ..Default::default()
