@@ -4,20 +4,56 @@
 
 use crate::{fixture::fabric::KernelMrs, harness::Suite};
 
+mod addresses;
+mod attach;
+mod batch;
+mod cache;
+mod client;
+mod connect;
+mod counters;
+mod credits;
 mod data;
 mod dead_keys;
 mod examples;
+mod in_flight;
 mod invalidation;
+mod link;
 mod memlock;
 mod module;
+mod negotiation;
+mod poll;
+mod post;
+mod recovery;
+mod release;
+mod ring;
+mod sharing;
+mod versions;
 
 pub const SUITES: &[Suite] = &[
+    ("addresses", addresses::TESTS),
+    ("attach", attach::TESTS),
+    ("batch", batch::TESTS),
+    ("cache", cache::TESTS),
+    ("client", client::TESTS),
+    ("connect", connect::TESTS),
+    ("counters", counters::TESTS),
+    ("credits", credits::TESTS),
     ("data", data::TESTS),
     ("dead_keys", dead_keys::tests::<KernelMrs>()),
     ("examples", examples::TESTS),
+    ("in_flight", in_flight::TESTS),
     ("invalidation", invalidation::tests::<KernelMrs>()),
+    ("link", link::TESTS),
     ("memlock", memlock::tests::<KernelMrs>()),
     ("module", module::TESTS),
+    ("negotiation", negotiation::TESTS),
+    ("poll", poll::TESTS),
+    ("post", post::TESTS),
+    ("recovery", recovery::TESTS),
+    ("release", release::TESTS),
+    ("ring", ring::TESTS),
+    ("sharing", sharing::TESTS),
+    ("versions", versions::TESTS),
 ];
 
 /// What every file of tests uses.

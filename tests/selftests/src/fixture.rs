@@ -7,6 +7,7 @@ pub mod fabric;
 mod host;
 pub mod mapping;
 mod memory;
+mod network;
 mod pair;
 mod process;
 mod rank;
@@ -15,6 +16,7 @@ pub mod system;
 pub use channel::*;
 pub use host::*;
 pub use memory::*;
+pub use network::*;
 pub use pair::*;
 pub use process::*;
 pub use rank::*;
@@ -63,3 +65,20 @@ macro_rules! assert_fields {
     }};
 }
 pub(crate) use assert_fields;
+
+/// Lists ways to alter a value, each with its own text: `changes![Type: |value| value.x = 1]`.
+macro_rules! changes {
+    ($type:ty: $($change:expr),+ $(,)?) => {
+        [$({
+            let change: fn(&mut $type) = $change;
+            (stringify!($change), change)
+        }),+]
+    };
+}
+pub(crate) use changes;
+
+/// A copy of `value` after `change`.
+pub fn changed<T>(mut value: T, change: fn(&mut T)) -> T {
+    change(&mut value);
+    value
+}

@@ -162,19 +162,6 @@ fn random_writes(env: &Env) {
 }
 
 fn between_two_hosts(env: &Env) {
-    const LEN: u64 = 3 * PAGE + 1;
-    let remote = env.remote();
     let (end, target) = End::across(env, &env.new_job());
-    for (seed, server_sends) in [(1, true), (2, false)] {
-        if server_sends == remote.is_server() {
-            fill(&end.buffer, seed);
-            end.post(end.write(target, LEN, 7));
-            end.expect_sent();
-        } else {
-            assert_fields!(end.expect_received(), immed: 7, len: LEN as u32);
-            let expected = pattern(seed, end.buffer.len());
-            assert_holds(&end.buffer, 0, &expected[..LEN as usize]);
-        }
-        remote.channel.barrier();
-    }
+    end.trade(env, target);
 }

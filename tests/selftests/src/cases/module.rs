@@ -3,6 +3,7 @@
 //! The module as a whole: its node and parameters, unloading it, and losing a device.
 
 use super::prelude::*;
+use crate::fixture::system::{Footprint, KernelLog};
 use std::{
     fs,
     os::unix::fs::{FileTypeExt, PermissionsExt},
@@ -21,9 +22,10 @@ pub const TESTS: &[Test] = tests![
     unloads_straight_after_traffic.group(Group::Disruptive),
     device_removal_detaches_files.group(Group::Disruptive),
     device_can_return.group(Group::Disruptive),
+    healthy_job_logs_nothing.group(Group::Disruptive),
 ];
 
-const DEFAULTS: [(&str, u64); 9] = [
+const DEFAULTS: [(&str, u64); 11] = [
     ("service_id", 0x1000_1255_0000_0001),
     ("num_conn", 4),
     ("q_depth", 4000),
@@ -33,6 +35,8 @@ const DEFAULTS: [(&str, u64); 9] = [
     ("fr_batch_size", 256),
     ("fr_page_list_len", 1024),
     ("fr_pool_wm_lo", 64),
+    ("stall_timeout", 10),
+    ("negotiate", 1),
 ];
 
 fn node_is_open_to_everyone(_: &Env) {
@@ -91,16 +95,12 @@ fn zero_parameters(env: &Env) {
 fn service_id_parameter(env: &Env) {
     const SERVICE_ID: u64 = 0x1000_1255_0000_0777;
     let _module = Reloaded::with(&format!("service_id={SERVICE_ID:#x}"));
-    let [low, high] = &env.ports;
     let implicit = env.new_job();
     let explicit = Config {
         service_id: SERVICE_ID,
         ..implicit.clone()
     };
-    let pair = Pair {
-        server: End::create(low, high.as_peer(), &implicit),
-        client: End::create(high, low.as_peer(), &explicit),
-    };
+    let pair = Pair::create_unlike(&env.ports, [&implicit, &explicit]);
     pair.start();
     pair.client.send_checked(&pair.server, 1);
 }
@@ -180,7 +180,7 @@ fn device_removal_detaches_files(env: &Env) {
     let Pair { server, client } = &Pair::connect(&device.ports, &env.new_job());
     client.post(client.write(server.inbox(), 8, 5));
     client.expect_sent();
-    wait_until("the arrival", || server.ring.unread().count() == 1);
+    server.wait_unread(1);
     device.remove();
 
     let (file, handle) = (&server.file, server.conn.handle);
@@ -193,7 +193,9 @@ fn device_removal_detaches_files(env: &Env) {
     assert_errno!(file.conn_connect(handle, path), ENXIO);
     assert_errno!(file.conn_count(handle, 0), ENXIO);
     assert_errno!(file.conn_stats(handle, None), ENXIO);
+    assert_errno!(file.conn_release(handle), ENXIO);
     assert_errno!(file.conn_connected(handle), EINVAL);
+    assert_errno!(server.post_batch(&[server.batch_write(client.inbox(), 1)]), EINVAL);
     assert_errno!(file.post(server.write(client.inbox(), 8, 1)), EINVAL);
     let elsewhere = raw::attach_params(&env.ports[0], &env.new_job()).unwrap();
     assert_errno!(file.attach(elsewhere), EBUSY);
@@ -222,4 +224,17 @@ fn device_can_return(env: &Env) {
     assert_fields!(server.attached, rv_index: 0);
     client.send_checked(server, 1);
     assert_errno!(old.client.file.conn_stats(0, None), ENXIO);
+}
+
+fn healthy_job_logs_nothing(env: &Env) {
+    let footprint = Footprint::of_idle_host();
+    let mut log = KernelLog::follow();
+    let Pair { server, client } = Pair::new(env);
+    client.send_checked(&server, 1);
+    drop(client);
+    server.wait_failed();
+    drop(server);
+    footprint.assert_restored();
+    let ours = |line: &&String| line.starts_with("rv:");
+    assert_eq!(log.lines().iter().find(ours), None);
 }
