@@ -11,3 +11,6 @@
 )]
 
 include!(concat!(env!("OUT_DIR"), "/sys.rs"));
+
+#[cfg(test)]
+mod tests;
