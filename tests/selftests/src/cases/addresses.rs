@@ -43,7 +43,10 @@ fn vlan(env: &Env) {
     let (wire, config) = (Wire::add(), env.new_job());
     let pairs = [5, 6].map(|id| {
         let name = format!("rv_vlan{id}");
-        let add = format!("ip link add {name} link {} up type vlan id {id}", Wire::NAME);
+        let add = format!(
+            "ip link add {name} link {} up type vlan id {id}",
+            Wire::NAME
+        );
         run(&add);
         wire.far.run(&add);
         wire.connect(&wire.address(&name, ["fe80::1/64", "fe80::2/64"]), &config)

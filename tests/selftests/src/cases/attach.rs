@@ -44,7 +44,8 @@ fn needs_a_declared_version(env: &Env) {
     assert_errno!(file.attach(params), EINVAL);
     assert_errno!(file.attach_r5(params), EINVAL);
     // SAFETY: The argument is inaccessible.
-    assert_errno!(unsafe { file.ioctl(RV_IOCTL_ATTACH, UNMAPPED as _) }, EINVAL);
+    let unread = unsafe { file.ioctl(RV_IOCTL_ATTACH, UNMAPPED as _) };
+    assert_errno!(unread, EINVAL);
     assert_errno!(file.capability(Default::default()), EINVAL);
     assert_errno!(file.attach(params), EINVAL);
     file.query_r2().unwrap();
@@ -170,7 +171,8 @@ fn same_identity_joins_the_job(env: &Env) {
 
 fn other_identity_starts_a_job(env: &Env) {
     let config = env.new_job();
-    let [params, mut other_gid] = [0, 1].map(|i| raw::attach_params(&env.ports[i], &config).unwrap());
+    let [params, mut other_gid] =
+        [0, 1].map(|i| raw::attach_params(&env.ports[i], &config).unwrap());
     let _first = join(params).unwrap();
     for (what, change) in changes![Params:
         |p| p.job_key[0] ^= 1,

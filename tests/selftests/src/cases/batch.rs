@@ -32,7 +32,8 @@ fn pair_with(env: &Env, change: fn(&mut Config)) -> Pair {
 #[track_caller]
 fn assert_delivered(Pair { server, client }: &Pair, count: usize) {
     let mut sent = Vec::from_iter((0..count).map(|_| client.expect_sent().wr_id));
-    let mut received = Vec::from_iter((0..count).map(|_| u64::from(server.expect_received().immed)));
+    let mut received =
+        Vec::from_iter((0..count).map(|_| u64::from(server.expect_received().immed)));
     sent.sort();
     received.sort();
     assert_eq!(sent, Vec::from_iter(0..count as u64));
@@ -95,12 +96,17 @@ fn may_span_connections(env: &Env) {
     // Another `rem_addr` makes another connection, here to a second job at the server's address.
     let file = open();
     let params = raw::attach_params(&server.port, &server.config).unwrap();
-    file.attach(changed(params, |params| params.loc_addr ^= 1)).unwrap();
+    file.attach(changed(params, |params| params.loc_addr ^= 1))
+        .unwrap();
     let ring = raw::Ring::map(&file, server.config.ring_slots).unwrap();
     let mr = register(&file, server.mr.addr, PAGE, WRITABLE).unwrap();
-    file.conn_create(raw::create_params(&server.port, &server.peer)).unwrap();
+    file.conn_create(raw::create_params(&server.port, &server.peer))
+        .unwrap();
     let create = raw::create_params(&client.port, &client.peer);
-    let second = client.file.conn_create(changed(create, |create| create.rem_addr ^= 1)).unwrap();
+    let second = client
+        .file
+        .conn_create(changed(create, |create| create.rem_addr ^= 1))
+        .unwrap();
     client.connect(second, &client.peer);
     client.wait_connected(second);
 
@@ -111,7 +117,11 @@ fn may_span_connections(env: &Env) {
     assert_eq!(client.post_batch(&writes).unwrap().0, 5);
     for _ in 0..5 {
         let event = client.expect_sent();
-        let conn = if (2..4).contains(&event.wr_id) { second } else { client.conn };
+        let conn = if (2..4).contains(&event.wr_id) {
+            second
+        } else {
+            client.conn
+        };
         assert_fields!(event, conn_handle: conn.conn_handle);
     }
     server.wait_unread(3);
@@ -133,7 +143,11 @@ fn stops_at_the_first_bad_write(env: &Env) {
         change(&mut writes[bad]);
         assert_errno!(pair.client.post_batch(&writes[bad..]), EINVAL, "{what}");
         let (accepted, results) = pair.client.post_batch(&writes).unwrap();
-        assert_eq!((accepted, results[bad].error), (bad, Errno::EINVAL as u32), "{what}");
+        assert_eq!(
+            (accepted, results[bad].error),
+            (bad, Errno::EINVAL as u32),
+            "{what}"
+        );
         assert!(results[..bad].iter().all(|result| result.error == 0));
         assert_eq!(results[bad + 1], Default::default(), "not tried");
         assert_delivered(&pair, bad);
@@ -154,7 +168,10 @@ fn reports_exactly_what_fitted(env: &Env) {
 
 fn call(end: &End, mut params: rv_post_batch_params) -> raw::Result<u32> {
     // SAFETY: The callers' arrays are long enough, or inaccessible where they are not.
-    unsafe { end.file.ioctl(RV_IOCTL_POST_BATCH, (&raw mut params).cast()) }
+    unsafe {
+        end.file
+            .ioctl(RV_IOCTL_POST_BATCH, (&raw mut params).cast())
+    }
 }
 
 fn refuses_bad_arguments(env: &Env) {

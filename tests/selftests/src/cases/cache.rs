@@ -206,7 +206,11 @@ fn dereg_must_match_its_entry(env: &Env) {
         |p| p.access ^= raw::ACCESS_REMOTE_READ,
         |p| p.access ^= IBV_ACCESS_KERNEL,
     ] {
-        assert_errno!(cache.file.dereg_mem(changed(input, change)), EINVAL, "{what}");
+        assert_errno!(
+            cache.file.dereg_mem(changed(input, change)),
+            EINVAL,
+            "{what}"
+        );
     }
     let part = changed(input, |p| (p.addr, p.length) = (p.addr + 5, 7));
     cache.file.dereg_mem(part).unwrap();

@@ -47,7 +47,9 @@ fn nodes(env: &Env) -> [Node; 2] {
 
 fn connect(endpoints: [Endpoint; 2]) -> [Node; 2] {
     let nodes = [0, 1].map(|i| Node {
-        connection: endpoints[i].create_connection(&endpoints[1 - i].port().as_peer()).unwrap(),
+        connection: endpoints[i]
+            .create_connection(&endpoints[1 - i].port().as_peer())
+            .unwrap(),
         endpoint: endpoints[i].clone(),
     });
     for node in &nodes {
@@ -83,7 +85,14 @@ fn write_carries_its_range_tag_and_id(env: &Env) {
         };
         assert_eq!(sender.event(), sent);
         let connection = receiver.connection.id();
-        assert_eq!(receiver.event(), Event::Received { connection, tag, len: 3 });
+        assert_eq!(
+            receiver.event(),
+            Event::Received {
+                connection,
+                tag,
+                len: 3
+            }
+        );
         assert_holds(inbox, 0, b"\x00234\x00");
     });
 }
@@ -99,7 +108,10 @@ fn invalid_writes_are_refused(env: &Env) {
         writes[4].source = &foreign;
         writes[5].connection = &receiver.connection;
         for write in &writes {
-            assert_eq!(sender.endpoint.post(write).unwrap_err().errno(), Errno::EINVAL);
+            assert_eq!(
+                sender.endpoint.post(write).unwrap_err().errno(),
+                Errno::EINVAL
+            );
         }
         assert_fields!(sender.connection.stats(None).unwrap(), post_write: 0);
     });
@@ -123,13 +135,19 @@ fn write_keeps_its_source_alive(env: &Env) {
 
 fn batch_reports_its_accepted_prefix(env: &Env) {
     with_write(env, |sender, _, write, _| {
-        let mut writes = Vec::from_iter((0..5).map(|id| Write { id, ..write.clone() }));
+        let mut writes = Vec::from_iter((0..5).map(|id| Write {
+            id,
+            ..write.clone()
+        }));
         assert_eq!(sender.endpoint.post_batch(&[]), Default::default());
         assert_eq!(sender.endpoint.post_batch(&writes[..2]).refused, None);
         writes[4].tag = u32::MAX;
         for (rest, accepted) in [(&writes[2..], 2), (&writes[4..], 0)] {
             let batch = sender.endpoint.post_batch(rest);
-            assert_eq!((batch.posted.len(), batch.refused.unwrap().errno()), (accepted, Errno::EINVAL));
+            assert_eq!(
+                (batch.posted.len(), batch.refused.unwrap().errno()),
+                (accepted, Errno::EINVAL)
+            );
         }
         for expected in 0..4 {
             assert!(matches!(sender.event(), Event::Sent { id, .. } if id == expected));
@@ -148,8 +166,14 @@ fn batch_reports_its_accepted_prefix(env: &Env) {
 fn waiting_times_out_or_is_woken(env: &Env) {
     with_write(env, |sender, receiver, write, _| {
         let endpoint = &receiver.endpoint;
-        assert_eq!(endpoint.wait_event(Some(Duration::from_millis(10))), Ok(None));
-        let event = wake(|| endpoint.wait_event(None), || _ = sender.endpoint.post(&write));
+        assert_eq!(
+            endpoint.wait_event(Some(Duration::from_millis(10))),
+            Ok(None)
+        );
+        let event = wake(
+            || endpoint.wait_event(None),
+            || _ = sender.endpoint.post(&write),
+        );
         assert!(matches!(event, Ok(Some(Event::Received { len: 10, .. }))));
     });
 }
@@ -167,7 +191,10 @@ fn failed_write_can_be_traced(env: &Env) {
         let bad = sender.endpoint.post(&write).unwrap();
         assert!(!sender.status().is_success());
         wait_until("recovery", || sender.connection.has_recovered(bad).unwrap());
-        assert_eq!([1, 2].map(|tag| receiver.endpoint.has_unread(tag)), [true, false]);
+        assert_eq!(
+            [1, 2].map(|tag| receiver.endpoint.has_unread(tag)),
+            [true, false]
+        );
     });
 }
 
@@ -211,9 +238,15 @@ fn errors_say_what_failed(env: &Env) {
     let text = |result: rv::Result<()>| result.unwrap_err().to_string();
     let unknown = changed(low.clone(), |port| port.device.push('~'));
     let error = text(Endpoint::open(&unknown, &config).map(drop));
-    assert!(error.starts_with("cannot attach to the device: ENODEV"), "{error}");
+    assert!(
+        error.starts_with("cannot attach to the device: ENODEV"),
+        "{error}"
+    );
     let error = text(Endpoint::open(low, &Config::new(&[0; 17])).map(drop));
-    assert!(error.starts_with("cannot use these settings: EINVAL"), "{error}");
+    assert!(
+        error.starts_with("cannot use these settings: EINVAL"),
+        "{error}"
+    );
 
     let endpoint = Endpoint::open(low, &config).unwrap();
     let connection = endpoint.create_connection(&high.as_peer()).unwrap();

@@ -43,12 +43,23 @@ fn create_refuses_bad_arguments(env: &Env) {
         |p| p.ah.port_num += 1,
         |p| p.ah.port_num = 0,
     ] {
-        assert_errno!(rank.file.conn_create(changed(params, change)), EINVAL, "{what}");
+        assert_errno!(
+            rank.file.conn_create(changed(params, change)),
+            EINVAL,
+            "{what}"
+        );
     }
     let itself = raw::create_params(&rank.port, &rank.port.as_peer());
     assert_errno!(rank.file.conn_create(itself), EINVAL);
-    assert_errno!(rank.file.conn_create(changed(itself, |p| p.rem_addr ^= 1)), EINVAL);
-    assert_errno!(rank.file.conn_create(changed(itself, |p| p.ah.is_global = 0)), EINVAL);
+    assert_errno!(
+        rank.file.conn_create(changed(itself, |p| p.rem_addr ^= 1)),
+        EINVAL
+    );
+    assert_errno!(
+        rank.file
+            .conn_create(changed(itself, |p| p.ah.is_global = 0)),
+        EINVAL
+    );
     let no_lid = changed(params, |p| p.ah.dlid = 0);
     assert_fields!(rank.file.conn_create(no_lid).unwrap(), handle: 1);
 }
@@ -67,7 +78,10 @@ fn create_gives_one_handle_for_each_peer(env: &Env) {
     for peer in peers {
         assert_errno!(rank.file.conn_create(peer), EBUSY);
     }
-    assert_errno!(rank.file.conn_create(changed(params, |p| p.ah.sl = 1)), EBUSY);
+    assert_errno!(
+        rank.file.conn_create(changed(params, |p| p.ah.sl = 1)),
+        EBUSY
+    );
 }
 
 fn create_must_agree_with_the_job(env: &Env) {
@@ -83,7 +97,11 @@ fn create_must_agree_with_the_job(env: &Env) {
         |p| p.ah.grh.flow_label += 1,
         |p| p.ah.grh.hop_limit -= 1,
     ] {
-        assert_errno!(second.file.conn_create(changed(params, change)), EEXIST, "{what}");
+        assert_errno!(
+            second.file.conn_create(changed(params, change)),
+            EEXIST,
+            "{what}"
+        );
     }
     assert_eq!(second.file.conn_create(params), Ok(created));
 }
@@ -149,7 +167,7 @@ fn unknown_handles_and_lanes(env: &Env) {
     let (rank, params, path) = server(env);
     let file = &rank.file;
     let known = file.conn_create(params).unwrap().handle;
-    for handle in [0, known + 1, known | 1 << 32, u64::MAX] {
+    for handle in [0, known + 1, known | (1 << 32), u64::MAX] {
         assert_errno!(file.conn_connect(handle, path), EINVAL);
         assert_errno!(file.conn_connected(handle), EINVAL);
         assert_errno!(file.conn_count(handle, 0), EINVAL);

@@ -30,16 +30,35 @@ fn first_connection(env: &Env) {
         num_conn: 2,
         ..Default::default()
     };
-    assert_eq!(pair.server.conn_stats(), Stats { flags: SERVER, ..blank });
-    assert_eq!(pair.client.conn_stats(), Stats { flags: CLIENT, ..blank });
+    assert_eq!(
+        pair.server.conn_stats(),
+        Stats {
+            flags: SERVER,
+            ..blank
+        }
+    );
+    assert_eq!(
+        pair.client.conn_stats(),
+        Stats {
+            flags: CLIENT,
+            ..blank
+        }
+    );
     std::thread::sleep(PAUSE);
     pair.start();
 
     let (server, client) = (pair.server.conn_stats(), pair.client.conn_stats());
     let micros = |time: Duration| time.as_micros() as u64;
     let elapsed = micros(start.elapsed());
-    assert!((micros(PAUSE)..elapsed).contains(&server.wait_time), "{server:?}");
-    for time in [server.connect_time, client.connect_time, client.resolve_time] {
+    assert!(
+        (micros(PAUSE)..elapsed).contains(&server.wait_time),
+        "{server:?}"
+    );
+    for time in [
+        server.connect_time,
+        client.connect_time,
+        client.resolve_time,
+    ] {
         assert!((1..elapsed).contains(&time), "{server:?} {client:?}");
     }
     let expected = Stats {
@@ -70,7 +89,11 @@ fn writes(env: &Env) {
     let pair = Pair::new(env);
     let Pair { server, client } = &pair;
     let sibling = client.sibling();
-    for (from, to, len) in [(client, server, 100), (&sibling, server, 20), (server, client, 3)] {
+    for (from, to, len) in [
+        (client, server, 100),
+        (&sibling, server, 20),
+        (server, client, 3),
+    ] {
         from.post(from.write(to.inbox(), len, 1));
         from.expect_sent();
         to.expect_received();
@@ -110,19 +133,30 @@ fn recoveries(env: &Env) {
     let (server, client) = (pair.server.conn_stats(), pair.client.conn_stats());
     assert_fields!(client, resolve: 1, connect_time: first.connect_time, reresolve_fail: 0);
     assert_fields!(client, reresolve: client.req_sent - 1, rtu_sent: 3, rewait_time: 0);
-    assert!(server.dreq_sent + client.dreq_sent >= 2, "{server:?} {client:?}");
+    assert!(
+        server.dreq_sent + client.dreq_sent >= 2,
+        "{server:?} {client:?}"
+    );
     assert!(server.max_rewait_time <= server.rewait_time, "{server:?}");
-    assert!((1..client.reresolve_time).contains(&client.max_reresolve_time), "{client:?}");
+    assert!(
+        (1..client.reresolve_time).contains(&client.max_reresolve_time),
+        "{client:?}"
+    );
     for end in [server, client] {
         assert_fields!(end, conn_recovery: 2, unexp_event: 0);
         assert!(end.connected_time > 0, "{end:?}");
-        assert!((1..end.reconnect_time).contains(&end.max_reconnect_time), "{end:?}");
+        assert!(
+            (1..end.reconnect_time).contains(&end.max_reconnect_time),
+            "{end:?}"
+        );
     }
 }
 
 fn heartbeats(env: &Env) {
     let quiet = Pair::new(env);
-    let config = changed(env.new_job(), |job| job.heartbeat = Duration::from_millis(20));
+    let config = changed(env.new_job(), |job| {
+        job.heartbeat = Duration::from_millis(20)
+    });
     let pair = Pair::connect(&env.ports, &config);
     for end in [&pair.server, &pair.client] {
         // An end that hears the other's heartbeats need send none.
@@ -136,7 +170,9 @@ fn heartbeats(env: &Env) {
         assert_eq!(end.try_event(), None);
     }
     let both = [pair.server.conn_stats(), pair.client.conn_stats()];
-    assert!(both.iter().any(|end| end.send_hb_cqe > 0) && both.iter().any(|end| end.recv_hb_cqe > 0));
+    assert!(
+        both.iter().any(|end| end.send_hb_cqe > 0) && both.iter().any(|end| end.recv_hb_cqe > 0)
+    );
     pair.check_traffic();
     assert_fields!(quiet.client.conn_stats(), post_hb: 0, recv_hb_cqe: 0);
 }

@@ -27,9 +27,15 @@ fn one_lane(env: &Env, queue_depth: u32) -> Config {
 fn rnr_count(port: &Port) -> u64 {
     // The RDMA core reads the counters again only if its copy is older than 10 ms.
     thread::sleep(Duration::from_millis(30));
-    let directory = format!("/sys/class/infiniband/{}/ports/{}/hw_counters", port.device, port.number);
+    let directory = format!(
+        "/sys/class/infiniband/{}/ports/{}/hw_counters",
+        port.device, port.number
+    );
     let read = |name| fs::read_to_string(format!("{directory}/{name}")).ok();
-    let Some(text) = ["rcvd_rnr_err", "rnr_nak_retry_err"].into_iter().find_map(read) else {
+    let Some(text) = ["rcvd_rnr_err", "rnr_nak_retry_err"]
+        .into_iter()
+        .find_map(read)
+    else {
         skip("the device does not count RNR NAKs");
     };
     text.trim().parse().unwrap()
@@ -125,5 +131,8 @@ fn window_is_whole_after_a_recovery(env: &Env) {
 
     // A write that fails has spent a credit which no grant will return.
     pair.break_and_recover(server, client);
-    assert_eq!(post_until_refused(server, client.inbox()), (window, Errno::EAGAIN));
+    assert_eq!(
+        post_until_refused(server, client.inbox()),
+        (window, Errno::EAGAIN)
+    );
 }

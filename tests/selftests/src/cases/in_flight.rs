@@ -21,8 +21,14 @@ fn writes_hold_their_slots_and_their_source(env: &Env) {
     let muted = Muted::new(&server.port);
     let mut lanes = [0, 1, 2, 3, 4, 5].map(|id| server.file.post(write(id)).unwrap().sconn_index);
     assert_errno!(server.file.post(write(6)), ENOMEM);
-    assert_errno!(sibling.file.post(sibling.write(client.inbox(), 8, 6)), ENOMEM);
-    assert_errno!(server.post_batch(&[server.batch_write(client.inbox(), 6)]), ENOMEM);
+    assert_errno!(
+        sibling.file.post(sibling.write(client.inbox(), 8, 6)),
+        ENOMEM
+    );
+    assert_errno!(
+        server.post_batch(&[server.batch_write(client.inbox(), 6)]),
+        ENOMEM
+    );
     lanes.sort();
     assert_eq!(lanes, [0, 0, 0, 1, 1, 1], "5 over 2 lanes, rounded up");
     assert_fields!(server.conn_stats(), outstand_send_write: 6, post_write: 6);

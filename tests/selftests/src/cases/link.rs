@@ -20,7 +20,8 @@ fn ride_out(env: &Env, wire: &Wire, cause: impl Fn(), cure: impl Fn()) {
         config.reconnect_timeout = timeout;
         wire.connect(&ports, &config)
     };
-    let [patient, impatient, brittle] = [PATIENCE, Duration::from_secs(1), Duration::ZERO].map(connect);
+    let [patient, impatient, brittle] =
+        [PATIENCE, Duration::from_secs(1), Duration::ZERO].map(connect);
     let bystander = Pair::new(env);
 
     cause();
@@ -28,12 +29,21 @@ fn ride_out(env: &Env, wire: &Wire, cause: impl Fn(), cure: impl Fn()) {
     impatient.server.wait_failed();
     let Pair { server, client } = &patient;
     wait_until("both lanes to notice", || {
-        let left_connected = |lane| server.file.conn_stats(1, Some(lane)).unwrap().connected_time != 0;
+        let left_connected = |lane| {
+            server
+                .file
+                .conn_stats(1, Some(lane))
+                .unwrap()
+                .connected_time
+                != 0
+        };
         left_connected(0) && left_connected(1)
     });
     wait_until("posts to be refused for now", || {
         // The source is invalid, so that nothing is sent even if the lane is still open.
-        let write = changed(server.write(client.inbox(), 1, 1), |write| write.loc_addr = 0);
+        let write = changed(server.write(client.inbox(), 1, 1), |write| {
+            write.loc_addr = 0
+        });
         server.file.post(write) == Err(Errno::EAGAIN)
     });
     assert_eq!(server.file.conn_connected(1), Ok(true));

@@ -195,7 +195,10 @@ fn device_removal_detaches_files(env: &Env) {
     assert_errno!(file.conn_stats(handle, None), ENXIO);
     assert_errno!(file.conn_release(handle), ENXIO);
     assert_errno!(file.conn_connected(handle), EINVAL);
-    assert_errno!(server.post_batch(&[server.batch_write(client.inbox(), 1)]), EINVAL);
+    assert_errno!(
+        server.post_batch(&[server.batch_write(client.inbox(), 1)]),
+        EINVAL
+    );
     assert_errno!(file.post(server.write(client.inbox(), 8, 1)), EINVAL);
     let elsewhere = raw::attach_params(&env.ports[0], &env.new_job()).unwrap();
     assert_errno!(file.attach(elsewhere), EBUSY);

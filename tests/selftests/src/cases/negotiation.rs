@@ -41,11 +41,19 @@ fn assert_refused(env: &Env, change: fn(&mut Config), complaint: &str) {
 }
 
 fn other_num_conn_is_refused(env: &Env) {
-    assert_refused(env, |job| job.lanes = 1, "num_conn is 2 here and 1 at the peer");
+    assert_refused(
+        env,
+        |job| job.lanes = 1,
+        "num_conn is 2 here and 1 at the peer",
+    );
 }
 
 fn other_index_bits_is_refused(env: &Env) {
-    assert_refused(env, |job| job.index_bits = 4, "index_bits is 9 here and 4 at the peer");
+    assert_refused(
+        env,
+        |job| job.index_bits = 4,
+        "index_bits is 9 here and 4 at the peer",
+    );
 }
 
 fn nothing_is_compared_without_the_block(env: &Env) {
@@ -64,7 +72,11 @@ fn nothing_is_compared_without_the_block(env: &Env) {
 fn pairing(env: &Env, server_offers: bool, client_offers: bool) {
     const DEPTH: u32 = 60;
     let remote = env.remote();
-    let offers = if remote.is_server() { server_offers } else { client_offers };
+    let offers = if remote.is_server() {
+        server_offers
+    } else {
+        client_offers
+    };
     let _module = (!offers).then(|| Reloaded::with("negotiate=0"));
     for server_sends in [true, false] {
         let sends = server_sends == remote.is_server();

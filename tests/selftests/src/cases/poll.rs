@@ -77,7 +77,10 @@ fn file_without_a_ring_is_quiet(env: &Env) {
 fn either_kind_of_event_wakes_a_sleeper(env: &Env) {
     let Pair { server, client } = &pair(env);
     for end in [server, client] {
-        assert_eq!(wake(|| sleep_on(&end.file), || send(client, server, 1)), READABLE);
+        assert_eq!(
+            wake(|| sleep_on(&end.file), || send(client, server, 1)),
+            READABLE
+        );
         assert_eq!(end.ring.unread().count(), 1);
         client.expect_sent();
         server.expect_received();
@@ -88,7 +91,10 @@ fn only_the_receiver_is_readable(env: &Env) {
     let Pair { server, client } = &pair(env);
     let sibling = server.sibling();
     send(client, &sibling, 1);
-    assert_eq!((sleep_on(&sibling.file), peek(&server.file)), (READABLE, QUIET));
+    assert_eq!(
+        (sleep_on(&sibling.file), peek(&server.file)),
+        (READABLE, QUIET)
+    );
 }
 
 fn held_events_are_readable_once_there_is_room(env: &Env) {
@@ -106,7 +112,9 @@ fn held_events_are_readable_once_there_is_room(env: &Env) {
 
 fn watch(file: &raw::File, flags: EpollFlags) -> Epoll {
     let epoll = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC).unwrap();
-    epoll.add(file, EpollEvent::new(EpollFlags::EPOLLIN | flags, 0)).unwrap();
+    epoll
+        .add(file, EpollEvent::new(EpollFlags::EPOLLIN | flags, 0))
+        .unwrap();
     epoll
 }
 
@@ -124,8 +132,18 @@ fn level_triggered_epoll(env: &Env) {
     let rank = file.attach(params).unwrap().rv_index;
     let ring = raw::Ring::map(&file, server.config.ring_slots).unwrap();
 
-    let write = client.write(RemoteBuffer { rank, ..server.inbox() }, 8, 1);
-    assert!(wake(|| is_ready(&epoll, PATIENCE), || _ = client.post(write)));
+    let write = client.write(
+        RemoteBuffer {
+            rank,
+            ..server.inbox()
+        },
+        8,
+        1,
+    );
+    assert!(wake(
+        || is_ready(&epoll, PATIENCE),
+        || _ = client.post(write)
+    ));
     assert!(is_ready(&epoll, Duration::ZERO));
     ring.pop().unwrap();
     assert!(!is_ready(&epoll, Duration::ZERO));
@@ -138,7 +156,10 @@ fn edge_triggered_epoll(env: &Env) {
     let Pair { server, client } = &pair(env);
     let epoll = watch(&server.file, EpollFlags::EPOLLET);
     for id in 0..3 {
-        assert!(wake(|| is_ready(&epoll, PATIENCE), || send(client, server, id)));
+        assert!(wake(
+            || is_ready(&epoll, PATIENCE),
+            || send(client, server, id)
+        ));
         assert!(!is_ready(&epoll, Duration::ZERO));
     }
 }
@@ -177,9 +198,15 @@ fn device_removal_hangs_up(env: &Env) {
     server.wait_unread(1);
     let endpoint = rv::Endpoint::open(&server.port, &server.config).unwrap();
 
-    assert_eq!(wake(|| sleep_on(&client.file), || device.remove()), PollFlags::POLLHUP);
+    assert_eq!(
+        wake(|| sleep_on(&client.file), || device.remove()),
+        PollFlags::POLLHUP
+    );
     assert_eq!(peek(&server.file), READABLE | PollFlags::POLLHUP);
     server.expect_received();
     assert_eq!(peek(&server.file), PollFlags::POLLHUP);
-    assert_errno!(endpoint.wait_event(None).map_err(|error| error.errno()), ENXIO);
+    assert_errno!(
+        endpoint.wait_event(None).map_err(|error| error.errno()),
+        ENXIO
+    );
 }

@@ -93,7 +93,13 @@ fn idle_entry_serves_until_evicted(env: &Env) {
 fn source_needs_no_access_bits(env: &Env) {
     let Pair { server, mut client } = Pair::new(env);
     client.buffer = pages(1);
-    client.mr = register(&client.file, address(&client.buffer), PAGE, IBV_ACCESS_KERNEL).unwrap();
+    client.mr = register(
+        &client.file,
+        address(&client.buffer),
+        PAGE,
+        IBV_ACCESS_KERNEL,
+    )
+    .unwrap();
     client.send_checked(&server, 1);
 }
 
@@ -102,7 +108,10 @@ fn slot_and_reference_are_free_before_the_event(env: &Env) {
     let Pair { server, client } = &Pair::connect(&env.ports, &config);
     client.deregister(&client.mr);
     for id in 0..40 {
-        client.file.post(client.write(server.inbox(), 8, id)).unwrap();
+        client
+            .file
+            .post(client.write(server.inbox(), 8, id))
+            .unwrap();
         // Sleeping would give the module time to catch up.
         while client.try_event().is_none() {
             std::thread::yield_now();
@@ -147,7 +156,14 @@ fn write_for_nobody_is_stored_without_an_event(env: &Env) {
     assert_fields!(ringless.attach(params).unwrap(), rv_index: 1);
     for rank in [1, 2, 511] {
         let data = fill(&client.buffer, rank.into());
-        client.post(client.write(RemoteBuffer { rank, ..server.inbox() }, 8, 1));
+        client.post(client.write(
+            RemoteBuffer {
+                rank,
+                ..server.inbox()
+            },
+            8,
+            1,
+        ));
         client.expect_sent();
         assert_holds(&server.buffer, 0, &data[..8]);
     }

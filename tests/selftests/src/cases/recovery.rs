@@ -65,7 +65,9 @@ fn each_kind_of_bad_destination(env: &Env) {
 
 /// Posts writes `0..count` in one call, so that all take the same QP. Write `bad` has a wrong key.
 fn post_with_failure(from: &End, to: &End, count: u32, bad: usize) {
-    let mut writes: Vec<_> = (0..count).map(|id| from.batch_write(to.inbox(), id)).collect();
+    let mut writes: Vec<_> = (0..count)
+        .map(|id| from.batch_write(to.inbox(), id))
+        .collect();
     writes[bad].rkey ^= 0x80;
     writes[bad].length = 8;
     assert_eq!(from.post_batch(&writes).unwrap().0, writes.len());

@@ -34,7 +34,10 @@ fn handle_is_gone_for_good(env: &Env) {
     let (old, stale_write) = (client.conn, client.write(server.inbox(), 8, 1));
     renew(&mut client);
     assert_ne!(client.conn.handle, old.handle);
-    assert_eq!(client.conn.conn_handle, old.conn_handle, "the same connection");
+    assert_eq!(
+        client.conn.conn_handle, old.conn_handle,
+        "the same connection"
+    );
 
     let file = &client.file;
     assert_errno!(file.post(stale_write), EINVAL);
@@ -54,7 +57,13 @@ fn refuses_bad_arguments(env: &Env) {
         |p| p.flags = 1,
         |p| p.reserved = 1,
     ] {
-        let mut params = changed(rv_conn_release_params { handle, ..Default::default() }, change);
+        let mut params = changed(
+            rv_conn_release_params {
+                handle,
+                ..Default::default()
+            },
+            change,
+        );
         // SAFETY: The type is the command's, and holds no address.
         let result = unsafe { file.ioctl(RV_IOCTL_CONN_RELEASE, (&raw mut params).cast()) };
         assert_errno!(result, EINVAL, "{what}");
@@ -100,7 +109,10 @@ fn replace_peer(mut survivor: End, victim: End, then: impl FnOnce(&End)) {
     survivor.wait_failed();
     renew(&mut survivor);
     assert_ne!(survivor.conn.conn_handle, old.conn_handle);
-    assert_eq!(survivor.file.conn_connected(survivor.conn.handle), Ok(false));
+    assert_eq!(
+        survivor.file.conn_connected(survivor.conn.handle),
+        Ok(false)
+    );
 
     let successor = End::create(&port, peer, &survivor.config);
     for end in [&survivor, &successor] {

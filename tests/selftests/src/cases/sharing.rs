@@ -61,7 +61,9 @@ fn each_process_gets_its_own_events(env: &Env) {
         channel.send(inboxes[number ^ 1]);
     }
     let marks: Vec<u64> = channels().map(Channel::receive).collect();
-    channels().zip(marks).for_each(|(channel, mark)| channel.send(mark));
+    channels()
+        .zip(marks)
+        .for_each(|(channel, mark)| channel.send(mark));
     processes.into_iter().for_each(Process::join);
 }
 

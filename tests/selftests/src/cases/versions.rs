@@ -61,7 +61,7 @@ impl Argument {
         memory.protect(PAGE, PAGE, libc::PROT_NONE);
         Self {
             command,
-            size: (command >> 16 & 0x3fff).into(),
+            size: ((command >> 16) & 0x3fff).into(),
             memory,
         }
     }
@@ -350,7 +350,11 @@ fn commands_keep_to_their_sizes(env: &Env) {
     let stats = Argument::new(GET_EVENT_STATS).succeed(file, 48);
     assert_eq!((stats.get(16, 8), stats.get(40, 8)), (33, 0));
 
-    let range = [(8, 8, mr.addr), (16, 8, mr.length), (24, 4, WRITABLE.into())];
+    let range = [
+        (8, 8, mr.addr),
+        (16, 8, mr.length),
+        (24, 4, WRITABLE.into()),
+    ];
     let dereg = Argument::new(DEREG_MEM).set(&range);
     dereg.set(&[(0, 8, mr.handle)]).succeed(file, 0);
     let evict = Argument::new(EVICT).set(&range).set(&[(0, 1, 1)]);
@@ -418,7 +422,7 @@ fn unknown_commands(env: &Env) {
     let gpu_only = [0xc020_1bf5, 0xc018_1bf5, 0x81b0_1bef];
     let other_size = GET_CACHE_STATS + (8 << 16);
     let other_type = GET_CACHE_STATS ^ 0x100;
-    let other_direction = GET_CACHE_STATS | 1 << 30;
+    let other_direction = GET_CACHE_STATS | (1 << 30);
     let near_misses = [other_size, other_type, other_direction, 0];
     for command in gpu_only.into_iter().chain(near_misses) {
         let result = Argument::new(command).call(&rank.file, 0);

@@ -112,7 +112,7 @@ impl<'a> Site<'a> {
             meeting: None,
         };
         raw::File::open().map_err(|errno| format!("cannot open /dev/rv: {errno}"))?;
-        site.port(addresses[0])?;
+        site.ports()?;
         if two_nodes {
             let other_guest = guest(if options.node == 1 { 2 } else { 1 });
             let peer = options.peer.unwrap_or(other_guest);
@@ -129,7 +129,7 @@ impl<'a> Site<'a> {
 
     /// Looks the ports up afresh, since a disruptive test may have moved their GIDs.
     pub fn env_for(&self, name: &str, group: Group) -> Result<Env, String> {
-        let mut ports = [self.port(self.addresses[0])?, self.port(self.addresses[1])?];
+        let mut ports = self.ports()?;
         let facing = ports[0].clone();
         ports.sort_by_key(|port| port.gid);
         let mut env = Env {
@@ -154,13 +154,16 @@ impl<'a> Site<'a> {
         Ok(env)
     }
 
-    fn port(&self, address: IpAddr) -> Result<Port, String> {
+    fn ports(&self) -> Result<[Port; 2], String> {
         let device = self.options.device.as_ref();
         let ports = Port::all().map_err(|error| format!("cannot list RDMA ports: {error}"))?;
-        ports
-            .into_iter()
-            .find(|port| port.has(address) && device.is_none_or(|name| *name == port.device))
-            .ok_or_else(|| format!("no RoCE v2 port has the address {address}; see --help"))
+        let [first, second] = self.addresses.map(|address| {
+            let fits =
+                |port: &&Port| port.has(address) && device.is_none_or(|name| *name == port.device);
+            let found = ports.iter().find(fits).cloned();
+            found.ok_or_else(|| format!("no RoCE v2 port has the address {address}; see --help"))
+        });
+        Ok([first?, second?])
     }
 }
 
