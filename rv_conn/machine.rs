@@ -96,7 +96,7 @@ pub(crate) enum Event {
         /// As [`super::wire::Dreq::decode`] judges it.
         recoverable: bool,
     },
-    /// The QP raised an error event, gave a failed completion or made no progress.
+    /// The QP raised an error event, gave a failed completion or holds abandoned writes.
     QpFailed,
     /// A CQ or the device failed.
     Fatal,
@@ -160,7 +160,7 @@ pub(crate) enum Action {
     },
     /// Send a DREP, if the CM still allows it.
     SendDrep,
-    /// Raise the connection count, admit posts, and start the heartbeat and the watchdog.
+    /// Raise the connection count, admit posts, and start the heartbeat.
     Open,
     /// Undo [`Action::Open`], if it was done, and start draining the QP, which may be in RESET.
     Drain,

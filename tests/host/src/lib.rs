@@ -9,6 +9,8 @@
 
 #[path = "../../../rv_rdma/credits.rs"]
 mod credits;
+#[path = "../../../rv_ring/cursor.rs"]
+mod cursor;
 #[path = "../../../rv_conn/machine.rs"]
 mod machine;
 #[path = "../../../rv_conn/wire.rs"]
@@ -17,6 +19,7 @@ mod wire;
 mod checker;
 mod credits_model;
 mod credits_tests;
+mod cursor_tests;
 mod lane_model;
 mod machine_tests;
 mod wire_tests;
