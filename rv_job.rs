@@ -85,7 +85,9 @@ impl Job {
             account.charge(Resource::Jobs, 1)?,
             ObjectCharge::new(device)?,
         );
-        let writes = settings.q_depth.div_ceil(settings.num_conn.into());
+        let lanes = u32::from(settings.num_conn);
+        let writes = settings.q_depth.saturating_add(lanes).saturating_sub(1);
+        let writes = writes.checked_div(lanes).ok_or(EINVAL)?;
         let lane_size = Size::new(writes, device.limits());
         let pd = ProtectionDomain::new(device)?;
         let pool = Pool::new(&pd, &address)?;

@@ -54,7 +54,8 @@ impl CqPool {
         account: Account,
     ) -> Result<Arc<Self>> {
         let entries = PREFERRED_ENTRIES.min(pd.device().limits().cq_entries);
-        let seats = ((entries / size.completions()) as usize).clamp(1, SEATS);
+        let seats = entries.checked_div(size.completions()).unwrap_or(1);
+        let seats = (seats as usize).clamp(1, SEATS);
         let memcg = Arc::new(MemoryCgroup::current(), GFP_KERNEL_ACCOUNT)?;
         let pool = pin_init!(Self {
             vacant <- new_mutex!(KVec::new()),

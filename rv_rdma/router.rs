@@ -44,8 +44,8 @@ impl Router {
     /// Gives `ring` an index. `ENOMEM` if all are taken.
     pub(crate) fn join(&self, ring: &Actor<Ring>) -> Result<u32> {
         let ranks = &mut *self.ranks.lock();
-        let size = ranks.rings.len();
-        let mut indexes = (0..size).map(|step| (ranks.next + step) % size);
+        let mask = (1 << self.index_bits) - 1;
+        let mut indexes = (0..=mask).map(|step| (ranks.next + step) & mask);
         let is_free = |index: &usize| ranks.rings.get(*index).is_some_and(Option::is_none);
         let index = indexes.find(is_free).ok_or(ENOMEM)?;
         *ranks.rings.get_mut(index).ok_or(ENOMEM)? = Some(ring.clone());
