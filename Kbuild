@@ -5,9 +5,10 @@ CONFIG_INFINIBAND_RV ?= m
 endif
 
 obj-$(CONFIG_INFINIBAND_RV) += rv.o
-rv-y := rv_main.o abstractions/helpers.o
+rv-y := rv_main.o abstractions/helpers.o abstractions/trace.o
 
 ccflags-y += -I$(src)/include/uapi
+CFLAGS_abstractions/trace.o := -I$(src)/abstractions
 
 # Only Rust calls the helpers, so they have no prototypes.
 CFLAGS_REMOVE_abstractions/helpers.o := -Wmissing-prototypes -Wmissing-declarations

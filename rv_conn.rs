@@ -12,6 +12,7 @@ mod machine;
 mod mailbox;
 mod peer;
 mod record;
+mod status;
 mod wire;
 
 pub(crate) use cause::Cause;
@@ -19,6 +20,7 @@ pub(crate) use directory::{Directory, Listing};
 pub(crate) use endpoint::{Endpoint, Settings};
 pub(crate) use peer::{GlobalRoute, Peer, PeerId};
 pub(crate) use record::Totals;
+pub(crate) use status::History;
 pub(crate) use wire::JobKey;
 
 use crate::{

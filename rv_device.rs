@@ -16,6 +16,7 @@ use crate::{
     rv_quota::Account,
     rv_rdma::Vectors,
     rv_ring::Ring,
+    rv_table::collect,
 };
 use kernel::{
     prelude::*,
@@ -69,6 +70,11 @@ impl Adapter {
             this.has_failed.xchg(true, Full);
         }
         this.wake();
+    }
+
+    /// Those of its jobs that are `wanted`.
+    pub(crate) fn jobs(&self, wanted: impl Fn(&Job) -> bool) -> Result<KVVec<Arc<Job>>> {
+        collect(self.jobs.lock().values().filter(|job| wanted(job)).cloned())
     }
 
     /// Fails every connection for good.

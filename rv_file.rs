@@ -9,6 +9,7 @@ mod handles;
 mod memory;
 pub(crate) mod node;
 mod post;
+mod status;
 
 use crate::{
     abstractions::{
@@ -90,6 +91,7 @@ impl File {
         let mut capability = u64::from(uapi::RV_CAP_EVICT)
             | uapi::RV_CAP_POST_BATCH
             | uapi::RV_CAP_POLL
+            | uapi::RV_CAP_STATUS
             | uapi::RV_CAP_CONN_RELEASE;
         if rv_params::user_mrs_enabled() {
             capability |= u64::from(uapi::RV_CAP_USER_MR);
@@ -126,6 +128,7 @@ impl File {
             uapi::CONN_GET_CONN_COUNT => self.conn_count(argument),
             uapi::CONN_GET_STATS => self.conn_stats(argument),
             uapi::CONN_RELEASE => self.conn_release(argument),
+            uapi::STATUS => return self.status(argument),
             // Not `ENOTTY`: clients know this answer from the reference.
             _ => Err(EINVAL),
         }

@@ -13,13 +13,19 @@ use crate::{
     rv_mr_cache::Pool,
     rv_quota::{Account, Charge, Resource},
     rv_rdma::{CqPool, Router, Sender, Size, Vectors},
+    rv_table::collect,
 };
 use core::cmp::Reverse;
 use kernel::{
     prelude::*,
     rbtree::RBTree,
-    sync::{new_mutex, Arc, Mutex},
+    sync::{
+        atomic::{Atomic, Relaxed},
+        new_mutex, Arc, Mutex,
+    },
 };
+
+static NEXT_SERIAL: Atomic<u64> = Atomic::new(1);
 
 /// What tells a job from the others on its device.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -93,6 +99,7 @@ impl Job {
         let pool = Pool::new(&pd, &address)?;
         let router = Router::new(settings.index_bits)?;
         let endpoint = Endpoint {
+            serial: NEXT_SERIAL.fetch_add(1, Relaxed),
             queues: CqPool::new(
                 pd,
                 lane_size,
@@ -145,6 +152,12 @@ impl Job {
             q_depth, num_conn, ..
         } = self.endpoint.settings;
         q_depth.min(self.endpoint.lane_size.writes() * u32::from(num_conn))
+    }
+
+    /// Its connections, as they are now.
+    pub(crate) fn connections(&self) -> Result<KVVec<Arc<Connection>>> {
+        let entries = &self.connections.lock().entries;
+        collect(entries.values().map(|entry| entry.connection.clone()))
     }
 
     /// Finds or makes the connection to `peer`. `EEXIST` if it exists with other attributes.

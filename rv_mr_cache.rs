@@ -103,11 +103,12 @@ pub(crate) struct Cache {
 impl Cache {
     /// Makes an empty cache for the calling process, and returns it with its store.
     pub(crate) fn new(
+        file: u64,
         limit_mib: u32,
         backend: Backend,
     ) -> Result<(impl PinInit<Self>, Actor<Store>)> {
         let store = Actor::new(pin_init!(Store {
-            entries <- new_spinlock_bh!(Entries::new(limit_mib)),
+            entries <- new_spinlock_bh!(Entries::new(file, limit_mib)),
             reaping <- new_mutex!(()),
         }))?;
         let space = AddressSpace::follow_current(store.clone()).map_err(|error| match error {
@@ -268,7 +269,7 @@ impl Cache {
         let store = self.store();
         *self.backend.lock() = None;
         let _reaping = store.reaping.lock();
-        let entries = core::mem::replace(&mut *store.lock(), Entries::new(0));
+        let entries = core::mem::replace(&mut *store.lock(), Entries::new(0, 0));
         entries.into_memory().for_each(Memory::release);
     }
 }

@@ -216,6 +216,13 @@ impl Ring {
         state.memory.as_ref().map(Memory::stats).unwrap_or_default()
     }
 
+    /// How many events are held now, and how many have been lost.
+    pub(crate) fn held_and_lost(&self) -> (u32, u64) {
+        let state = self.state.lock();
+        let lost = state.memory.as_ref().map_or(0, Memory::lost);
+        (state.held.len() as u32, lost)
+    }
+
     /// The device has gone. What is held can still be read.
     pub(crate) fn hang_up(&self) {
         let state = &mut *self.state.lock();

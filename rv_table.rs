@@ -131,3 +131,12 @@ impl<T> Table<T> {
 fn handle(id: SlotId, generation: u32) -> u64 {
     (u64::from(generation) << u32::BITS) | u64::from(id.0.get())
 }
+
+/// Gathers `items` in memory that is charged to the caller.
+pub(crate) fn collect<T>(items: impl Iterator<Item = T>) -> Result<KVVec<T>> {
+    let mut all = KVVec::new();
+    for item in items {
+        all.push(item, GFP_KERNEL_ACCOUNT)?;
+    }
+    Ok(all)
+}

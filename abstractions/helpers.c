@@ -19,6 +19,8 @@
 #include <rdma/opa_addr.h>
 
 #ifdef __BINDGEN__
+#include "trace.h"
+
 const __poll_t RV_CONST_EPOLLIN = EPOLLIN | EPOLLRDNORM;
 const __poll_t RV_CONST_EPOLLHUP = EPOLLHUP;
 const unsigned int RV_CONST_IB_ACCESS_OPTIONAL_RANGE = IB_ACCESS_OPTIONAL;
@@ -104,6 +106,26 @@ unsigned long rv_helper_memlock_limit(void)
 bool rv_helper_may_exceed_memlock(void)
 {
 	return ns_capable_noaudit(&init_user_ns, CAP_IPC_LOCK);
+}
+
+bool rv_helper_is_network_admin(void)
+{
+	return ns_capable_noaudit(&init_user_ns, CAP_NET_ADMIN);
+}
+
+u32 rv_helper_uid_for_current(u32 uid)
+{
+	return from_kuid_munged(current_user_ns(), KUIDT_INIT(uid));
+}
+
+struct pid *rv_helper_get_current_tgid(void)
+{
+	return get_pid(task_tgid(current));
+}
+
+void rv_helper_get_process_comm(char (*name)[16])
+{
+	get_task_comm(*name, current->group_leader);
 }
 
 unsigned long rv_helper_totalram_pages(void)

@@ -21,5 +21,6 @@ pub(crate) mod param;
 pub(crate) mod process;
 pub(crate) mod rdma;
 pub(crate) mod shared;
+pub(crate) mod trace;
 pub(crate) mod uapi;
 pub(crate) mod user_buffer;

@@ -10,6 +10,75 @@ pub(crate) fn uid() -> u32 {
     current!().uid().into_raw().val
 }
 
+/// What the caller's user namespace calls a [`uid`].
+pub(crate) fn uid_for_caller(uid: u32) -> u32 {
+    // SAFETY: Any number is allowed.
+    unsafe { bindings::uid_for_current(uid) }
+}
+
+/// Whether the caller has `CAP_NET_ADMIN` in the initial user namespace.
+pub(crate) fn is_network_admin() -> bool {
+    // SAFETY: There are no preconditions.
+    unsafe { bindings::is_network_admin() }
+}
+
+/// Who a process was at one time. It may have exited since. Dropping never sleeps.
+///
+/// # Invariants
+///
+/// `pid` owns a reference.
+pub(crate) struct Identity {
+    pid: *mut bindings::pid,
+    uid: u32,
+    name: [u8; 16],
+}
+
+// SAFETY: A `struct pid` may be read and released on any thread.
+unsafe impl Send for Identity {}
+// SAFETY: As above.
+unsafe impl Sync for Identity {}
+
+impl Identity {
+    /// The calling process.
+    pub(crate) fn current() -> Self {
+        let mut name = [0; 16];
+        // SAFETY: `name` is the array that the first call fills. Both only look at the caller.
+        let pid = unsafe {
+            bindings::get_process_comm(&raw mut name);
+            bindings::get_current_tgid()
+        };
+        // INVARIANT: The helper has taken a reference.
+        Self {
+            pid,
+            uid: uid(),
+            name,
+        }
+    }
+
+    /// Its [`uid`].
+    pub(crate) fn uid(&self) -> u32 {
+        self.uid
+    }
+
+    /// Its name, padded with NULs.
+    pub(crate) fn name(&self) -> [u8; 16] {
+        self.name
+    }
+
+    /// Its number in the caller's PID namespace, or 0 if it has none there.
+    pub(crate) fn pid_for_caller(&self) -> u32 {
+        // SAFETY: By the invariant `pid` is alive.
+        unsafe { bindings::pid_vnr(self.pid) as u32 }
+    }
+}
+
+impl Drop for Identity {
+    fn drop(&mut self) {
+        // SAFETY: By the invariant the reference is ours.
+        unsafe { bindings::put_pid(self.pid) };
+    }
+}
+
 /// Names a network namespace. No other one ever gets the same name.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct NetNamespace(pub(super) u64);

@@ -46,6 +46,7 @@ inputs!(
     rv_mem_params_in,
     rv_post_batch_params,
     rv_post_write_params_in,
+    rv_status_params,
 );
 
 impl rv_evict_params_in {
@@ -82,6 +83,12 @@ pub(crate) fn read_prefix<T: transmute::FromBytes>(from: UserPtr, len: usize) ->
     }
     // SAFETY: All bytes are initialised, and any are a valid `T`.
     Ok(unsafe { value.assume_init() })
+}
+
+/// The bytes of `value`, to be written later.
+pub(crate) fn bytes_of<T: IntoBytes>(value: &mut T) -> &[u8] {
+    // SAFETY: `T` has no padding, and nothing can change it during the exclusive borrow.
+    unsafe { core::slice::from_raw_parts(core::ptr::from_mut(value).cast(), size_of::<T>()) }
 }
 
 /// Writes `value` to a process.

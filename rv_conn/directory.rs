@@ -9,11 +9,14 @@ use super::{
     Cause, Connection,
 };
 use crate::{
-    abstractions::rdma::{
-        address::{Gid, Interface},
-        device::Device,
-        listener::{self, Incoming, Listener, Request},
-        path::Path,
+    abstractions::{
+        rdma::{
+            address::{Gid, Interface},
+            device::Device,
+            listener::{self, Incoming, Listener, Request},
+            path::Path,
+        },
+        trace,
     },
     rv_log::limited,
 };
@@ -201,6 +204,7 @@ impl Service {
 impl listener::Handler for Service {
     fn request(&self, request: &Request<'_>, incoming: Incoming<'_>) {
         if let Err((incoming, reason)) = self.route(request, incoming) {
+            trace::cm_refuse(fmt!("{}", request.path.remote_gid), fmt!("{reason:?}"));
             let _ = incoming.reject(reason.cm_code().into(), &Rej::encode(reason, false));
         }
     }

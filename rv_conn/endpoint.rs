@@ -51,6 +51,8 @@ impl Settings {
 
 /// Who a job is on the wire, and what its lanes are made from. Dropping sleeps.
 pub(crate) struct Endpoint {
+    /// Names the job in STATUS and in the trace, which must not show its key.
+    pub(crate) serial: u64,
     pub(crate) address: Address,
     /// The number that picks the roles where there is no GRH.
     pub(crate) loc_addr: u32,

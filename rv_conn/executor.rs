@@ -9,12 +9,13 @@ use super::{
     handshake::{Context, Handshake},
     machine::{Action, Event, Machine, State},
     mailbox::{Mail, Message},
-    Cause,
+    Cause, History,
 };
 use crate::{
     abstractions::{
         rdma::{cgroup::ObjectCharge, qp::QueuePair},
         shared::Shared,
+        trace::LaneId,
     },
     rv_clock::{now, Grace},
     rv_log::limited,
@@ -80,13 +81,13 @@ pub(super) struct Executor {
 
 impl Executor {
     /// Makes the lane's channel and its first QP.
-    pub(super) fn new(context: Context, machine: Machine, conn_handle: u64) -> Result<Self> {
+    pub(super) fn new(context: Context, machine: Machine, id: LaneId) -> Result<Self> {
         let endpoint = &context.endpoint;
         let charges = (
             endpoint.account.charge(Resource::Lanes, 1)?,
             ObjectCharge::new(endpoint.address.device())?,
         );
-        let channel = Channel::new(endpoint.lane_size, conn_handle, context.waker.clone())?;
+        let channel = Channel::new(endpoint.lane_size, id, context.waker.clone())?;
         let seat = CqPool::seat(&endpoint.queues, &channel)?;
         Ok(Self {
             machine,
@@ -311,13 +312,18 @@ impl Executor {
         }
         let context = &self.handshake.context;
         let mut facts = context.record.lock();
+        facts.trace_step(&context.peer, state, cause);
         facts.enter(state);
         let earlier_cause = facts.last_cause;
-        facts.last_cause = cause.or(earlier_cause);
+        cause.into_iter().for_each(|cause| facts.note(cause));
         drop(facts);
 
         let is_wanted = matches!(self.closing, Closing::No);
-        match (state, cause.filter(|c| is_wanted && !c.is_routine())) {
+        let trouble = cause.filter(|c| is_wanted && !c.is_routine());
+        if state == State::Error && trouble.is_some() {
+            History::count_failure();
+        }
+        match (state, trouble) {
             (State::Error, Some(cause)) => match (cause, earlier_cause) {
                 (Cause::Deadline, Some(earlier)) => {
                     limited!(pr_warn!(

@@ -4,7 +4,7 @@
 
 use super::{
     mailbox::{InboundReq, Mailbox, Message},
-    record::{bump, Record},
+    record::{Counter, Record},
     wire::{self, Agreement, Dreq, DreqReason, Rej, RejReason, Rep},
     Cause, Endpoint, PeerId,
 };
@@ -17,7 +17,6 @@ use crate::{
             qp::QueuePair,
             route::{Lookup, Route},
         },
-        uapi::rv_conn_get_stats_params_out as Stats,
     },
     rv_rdma::Channel,
 };
@@ -77,8 +76,8 @@ impl Handshake {
     }
 
     /// Counts a message if it was sent.
-    fn count(&self, sent: Result, counter: fn(&mut Stats) -> &mut u32) -> Result {
-        sent.inspect(|()| bump(counter(&mut self.context.record.lock().stats)))
+    fn count(&self, sent: Result, message: &CStr, counter: Counter) -> Result {
+        sent.inspect(|()| self.context.record.lock().sent(message, counter))
     }
 
     pub(super) fn start_lookup(&mut self, timeout_ms: u16) -> Result {
@@ -143,7 +142,7 @@ impl Handshake {
         };
         let mailbox = Mailbox::new(record, waker.clone())?;
         self.current = Some(ConnectionId::connect(mailbox, &route, qp, req)?);
-        self.count(Ok(()), |stats| &mut stats.req_sent)
+        self.count(Ok(()), c"REQ", |stats| &mut stats.req_sent)
     }
 
     /// Settles the terms that a REP offers, or says what is wrong with it.
@@ -158,7 +157,9 @@ impl Handshake {
         self.current()?.ready_to_receive(qp, None, MIN_RNR_TIMER)?;
         channel.start_receiving(self.agreement.send_window)?;
         self.ready_to_send(qp)?;
-        self.count(self.current()?.send_rtu(), |stats| &mut stats.rtu_sent)
+        self.count(self.current()?.send_rtu(), c"RTU", |stats| {
+            &mut stats.rtu_sent
+        })
     }
 
     /// Puts `req` in the pending slot. An older one there is told to try again.
@@ -182,7 +183,7 @@ impl Handshake {
         channel.start_receiving(self.agreement.send_window)?;
         let block = self.context.endpoint.offer().filter(|_| req.has_block);
         let sent = id.send_rep(qp, psn, req.rnr_retry_count, &Rep { block }.encode());
-        self.count(sent, |stats| &mut stats.rep_sent)
+        self.count(sent, c"REP", |stats| &mut stats.rep_sent)
     }
 
     pub(super) fn ready_to_send(&self, qp: &QueuePair) -> Result {
@@ -191,7 +192,7 @@ impl Handshake {
 
     fn send_rej_on(&self, id: &ConnectionId<Mailbox>, reason: RejReason, recoverable: bool) {
         let sent = id.send_rej(reason.cm_code().into(), &Rej::encode(reason, recoverable));
-        let _ = self.count(sent, |stats| &mut stats.rej_sent);
+        let _ = self.count(sent, c"REJ", |stats| &mut stats.rej_sent);
     }
 
     pub(super) fn reject_req(&mut self, reason: RejReason, recoverable: bool) {
@@ -213,12 +214,12 @@ impl Handshake {
     pub(super) fn send_dreq(&self, reason: DreqReason, recoverable: bool) {
         let data = Dreq::encode(reason, recoverable);
         let sent = self.current().and_then(|id| id.send_dreq(&data));
-        let _ = self.count(sent, |stats| &mut stats.dreq_sent);
+        let _ = self.count(sent, c"DREQ", |stats| &mut stats.dreq_sent);
     }
 
     pub(super) fn send_drep(&self) {
         let sent = self.current().and_then(ConnectionId::send_drep);
-        let _ = self.count(sent, |stats| &mut stats.drep_sent);
+        let _ = self.count(sent, c"DREP", |stats| &mut stats.drep_sent);
     }
 
     pub(super) fn destroy_id(&mut self) {

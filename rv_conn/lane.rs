@@ -7,13 +7,14 @@ use super::{
     handshake::Context,
     machine::Machine,
     mailbox::{InboundReq, Mail, Mailbox},
-    record::{bump, Facts, Record},
+    record::{Facts, Record},
     wire::{Agreement, RejReason, Role},
     Endpoint, PeerId,
 };
 use crate::abstractions::{
     actor::{Actor, Task},
     rdma::listener::Incoming,
+    trace::LaneId,
 };
 use kernel::{
     prelude::*,
@@ -40,7 +41,12 @@ impl Lane {
         conn_handle: u64,
     ) -> Result<(Actor<Self>, KBox<Executor>)> {
         let machine = Machine::new(role, endpoint.settings.recovery_time().is_some());
-        let record = Facts::record(machine.state())?;
+        let id = LaneId {
+            job: endpoint.serial,
+            conn_handle,
+            index,
+        };
+        let record = Facts::record(id, machine.state())?;
         let lane = Actor::new(pin_init!(Self {
             mail <- new_spinlock!(Mail::default()),
             executor <- new_mutex!(None),
@@ -53,7 +59,7 @@ impl Lane {
             record: lane.record.clone(),
             waker: lane.waker(),
         };
-        let executor = Executor::new(context, machine, conn_handle)?;
+        let executor = Executor::new(context, machine, id)?;
         Ok((lane, KBox::new(executor, GFP_KERNEL_ACCOUNT)?))
     }
 
@@ -89,7 +95,9 @@ impl Lane {
             return Err((incoming, RejReason::NoLane));
         }
         if mail.req.is_none() {
-            bump(&mut this.record.lock().stats.req_recv);
+            this.record
+                .lock()
+                .received(c"REQ", |stats| &mut stats.req_recv);
             mail.req = Some(InboundReq {
                 id: incoming.adopt(mailbox),
                 agreement,

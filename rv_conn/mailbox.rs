@@ -3,7 +3,7 @@
 //! What others leave for a lane's work item. Nothing is queued, so nothing can be flooded.
 
 use super::{
-    record::{bump, Record},
+    record::Record,
     wire::{Agreement, Dreq, Rej, Rep},
     Cause,
 };
@@ -92,24 +92,24 @@ impl Mailbox {
     fn count(&self, event: &cm::Event<'_>) {
         use cm::Event::*;
 
-        let stats = &mut self.record.lock().stats;
-        bump(match event {
-            ReqUnanswered => &mut stats.req_error,
-            Rep { .. } => &mut stats.rep_recv,
-            RepUnanswered => &mut stats.rep_error,
-            Rtu => &mut stats.rtu_recv,
-            Established => &mut stats.established,
-            Rej { .. } => &mut stats.rej_recv,
-            Dreq { .. } => &mut stats.dreq_recv,
-            DreqUnanswered => &mut stats.dreq_error,
-            Drep => &mut stats.drep_recv,
-            TimewaitOver => &mut stats.timewait,
-            Mra => &mut stats.mra_recv,
-            LapUnanswered => &mut stats.lap_error,
-            Lap => &mut stats.lap_recv,
-            Apr => &mut stats.apr_recv,
-            Other => &mut stats.unexp_event,
-        });
+        let mut facts = self.record.lock();
+        match event {
+            ReqUnanswered => facts.received(c"REQ_TIMEOUT", |s| &mut s.req_error),
+            Rep { .. } => facts.received(c"REP", |s| &mut s.rep_recv),
+            RepUnanswered => facts.received(c"REP_TIMEOUT", |s| &mut s.rep_error),
+            Rtu => facts.received(c"RTU", |s| &mut s.rtu_recv),
+            Established => facts.received(c"ESTABLISHED", |s| &mut s.established),
+            Rej { .. } => facts.received(c"REJ", |s| &mut s.rej_recv),
+            Dreq { .. } => facts.received(c"DREQ", |s| &mut s.dreq_recv),
+            DreqUnanswered => facts.received(c"DREQ_TIMEOUT", |s| &mut s.dreq_error),
+            Drep => facts.received(c"DREP", |s| &mut s.drep_recv),
+            TimewaitOver => facts.received(c"TIMEWAIT_EXIT", |s| &mut s.timewait),
+            Mra => facts.received(c"MRA", |s| &mut s.mra_recv),
+            LapUnanswered => facts.received(c"LAP_TIMEOUT", |s| &mut s.lap_error),
+            Lap => facts.received(c"LAP", |s| &mut s.lap_recv),
+            Apr => facts.received(c"APR", |s| &mut s.apr_recv),
+            Other => facts.received(c"UNKNOWN", |s| &mut s.unexp_event),
+        }
     }
 }
 

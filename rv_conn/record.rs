@@ -5,10 +5,13 @@
 use super::{
     machine::State,
     wire::{Agreement, Role},
-    Cause,
+    Cause, History, PeerId,
 };
 use crate::{
-    abstractions::uapi::{self, rv_conn_get_stats_params_out as Stats},
+    abstractions::{
+        trace::LaneId,
+        uapi::{self, rv_conn_get_stats_params_out as Stats},
+    },
     rv_clock::now,
     rv_rdma::Channel,
 };
@@ -18,13 +21,19 @@ use kernel::{
     time::Delta,
 };
 
+/// Picks one of a lane's counters.
+pub(super) type Counter = fn(&mut Stats) -> &mut u32;
+
 /// The contents of a [`Record`].
 pub(super) struct Facts {
+    id: LaneId,
     pub(super) state: State,
     since: Delta,
     pub(super) was_connected: bool,
     pub(super) agreement: Agreement,
     pub(super) last_cause: Option<Cause>,
+    /// The last cause that was not routine, and its time.
+    pub(super) last_error: Option<(Cause, Delta)>,
     /// The counters of the data path are the channel's.
     pub(super) stats: Stats,
 }
@@ -33,13 +42,15 @@ pub(super) struct Facts {
 pub(super) type Record = SpinLock<Facts>;
 
 impl Facts {
-    pub(super) fn record(state: State) -> Result<Arc<Record>> {
+    pub(super) fn record(id: LaneId, state: State) -> Result<Arc<Record>> {
         let facts = Self {
+            id,
             state,
             since: now(),
             was_connected: false,
             agreement: Agreement::default(),
             last_cause: None,
+            last_error: None,
             stats: Stats::default(),
         };
         Arc::pin_init(new_spinlock!(facts), GFP_KERNEL_ACCOUNT)
@@ -73,10 +84,40 @@ impl Facts {
         }
     }
 
+    /// Traces the step that [`Self::enter`] is about to book.
+    pub(super) fn trace_step(&self, peer: &PeerId, to: State, cause: Option<Cause>) {
+        let states = [self.state, to].map(name_of);
+        match cause {
+            Some(cause) => self.id.trace_state(fmt!("{peer}"), states, fmt!("{cause}")),
+            None => self.id.trace_state(fmt!("{peer}"), states, fmt!("")),
+        }
+    }
+
+    /// Books why the lane has left a state.
+    pub(super) fn note(&mut self, cause: Cause) {
+        self.last_cause = Some(cause);
+        if !cause.is_routine() {
+            self.last_error = Some((cause, now()));
+        }
+    }
+
+    /// Counts and traces a message that the CM has taken.
+    pub(super) fn sent(&mut self, message: &CStr, counter: Counter) {
+        self.id.trace_cm_send(message);
+        bump(counter(&mut self.stats));
+    }
+
+    /// Counts and traces an event from the CM.
+    pub(super) fn received(&mut self, message: &CStr, counter: Counter) {
+        self.id.trace_cm_receive(message);
+        bump(counter(&mut self.stats));
+    }
+
     /// Books that the lane has been opened, on these terms.
     pub(super) fn opened(&mut self, agreement: Agreement) {
         if core::mem::replace(&mut self.was_connected, true) {
             bump(&mut self.stats.conn_recovery);
+            History::count_recovery();
         }
         self.agreement = agreement;
     }
@@ -96,8 +137,23 @@ impl Facts {
     }
 }
 
+fn name_of(state: State) -> &'static CStr {
+    match state {
+        State::Init => c"init",
+        State::Waiting => c"waiting",
+        State::Resolving => c"resolving",
+        State::Connecting => c"connecting",
+        State::Connected => c"connected",
+        State::Disconnecting => c"disconnecting",
+        State::Delay => c"delay",
+        State::Error => c"error",
+        State::Closing => c"closing",
+        State::Closed => c"closed",
+    }
+}
+
 /// Counts something that a peer can repeat without end.
-pub(super) fn bump(counter: &mut u32) {
+fn bump(counter: &mut u32) {
     *counter = counter.wrapping_add(1);
 }
 

@@ -4,7 +4,7 @@
 
 use super::{handles::Handles, node::FileId};
 use crate::{
-    abstractions::{actor::Actor, shared::Shared},
+    abstractions::{actor::Actor, process::Identity, shared::Shared},
     rv_clock::{now, Grace},
     rv_device::Member,
     rv_job::Job,
@@ -25,6 +25,13 @@ use kernel::{
 const FLUSH_WAIT: Delta = Delta::from_secs(15);
 const WRITES_POLL: Delta = Delta::from_micros(500);
 
+/// A file's job, by its serial number, and its `rv_index` there.
+#[derive(Clone, Copy)]
+pub(super) struct Place {
+    pub(super) job: u64,
+    pub(super) index: u32,
+}
+
 /// An attached file, or one whose device has gone.
 #[pin_data]
 pub(super) struct Attachment {
@@ -37,7 +44,9 @@ pub(super) struct Attachment {
     /// `None` in USER mode. Held for the whole of detaching, and of making a handle.
     #[pin]
     member: Mutex<Option<Member>>,
-    pub(super) in_kernel_mode: bool,
+    /// `None` in USER mode.
+    pub(super) place: Option<Place>,
+    pub(super) owner: Identity,
     pub(super) ring_slots: u32,
     pub(super) id: FileId,
 }
@@ -52,7 +61,11 @@ impl Attachment {
         cache_mib: u32,
         backend: Backend,
     ) -> Result<Shared<Self>> {
-        let (cache, store) = Cache::new(cache_mib, backend)?;
+        let (cache, store) = Cache::new(id.serial, cache_mib, backend)?;
+        let place = member.as_ref().map(|member| Place {
+            job: member.job().endpoint().serial,
+            index: member.index(),
+        });
         let ring = ring.clone();
         let sender = Shared::new(Sender { ring, store })?;
         Shared::pin_init(pin_init!(Self {
@@ -60,7 +73,8 @@ impl Attachment {
             handles <- Handles::new(),
             sender,
             detached: AtomicFlag::new(false),
-            in_kernel_mode: member.is_some(),
+            place,
+            owner: Identity::current(),
             member <- new_mutex!(member),
             ring_slots,
             id,

@@ -62,10 +62,7 @@ impl File {
     /// The state check and the mode check.
     fn in_job(&self) -> Result<&Attachment> {
         let attachment = self.attached()?;
-        attachment
-            .in_kernel_mode
-            .then_some(attachment)
-            .ok_or(EINVAL)
+        attachment.place.map(|_| attachment).ok_or(EINVAL)
     }
 
     pub(super) fn conn_create(&self, argument: UserPtr) -> Result {

@@ -35,7 +35,7 @@ impl File {
             return Err(EINVAL);
         }
         let attachment = self.owned()?;
-        if is_kernel_mr && !attachment.in_kernel_mode {
+        if is_kernel_mr && attachment.place.is_none() {
             return Err(EINVAL);
         }
         let request = Request {

@@ -15,6 +15,7 @@ use crate::{
     rv_conn::Cause,
     rv_device::Adapter,
     rv_quota::Ledger,
+    rv_table::collect,
 };
 use kernel::{
     prelude::*,
@@ -26,7 +27,7 @@ use kernel::{
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct FileId {
     device: u64,
-    serial: u64,
+    pub(super) serial: u64,
 }
 
 /// Memory for a file's entry, so that adding it cannot fail for lack of that.
@@ -92,6 +93,29 @@ impl Node {
 
     pub(super) fn forget(&self, file: &Attachment) {
         self.registry.lock().files.remove(&file.id);
+    }
+
+    /// The devices that the caller may use, with their numbers.
+    pub(super) fn visible_devices(&self) -> Result<KVVec<(u64, Actor<Adapter>)>> {
+        let registry = self.registry.lock();
+        let devices = registry.devices.iter();
+        let visible = devices.filter(|(_, adapter)| adapter.device().is_visible());
+        collect(visible.map(|(&number, adapter)| (number, adapter.clone())))
+    }
+
+    /// Those files on the device with this number that are `wanted`.
+    pub(super) fn files_on(
+        &self,
+        device: u64,
+        wanted: impl Fn(&Attachment) -> bool,
+    ) -> Result<KVVec<Shared<Attachment>>> {
+        let registry = self.registry.lock();
+        let files = registry.files.values();
+        collect(
+            files
+                .filter(|f| f.id.device == device && wanted(f))
+                .cloned(),
+        )
     }
 
     /// Unpins up to about `bytes` of idle memory in any one file of the calling process.

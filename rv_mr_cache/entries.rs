@@ -11,6 +11,7 @@ use crate::{
         interval_tree::{Interval, IntervalTree, Node},
         rdma::mr::Region,
         shared::Shared,
+        trace,
         uapi::{rv_cache_stats_params_out, rv_evict_params_out},
     },
     rv_table::{Room, SlotId, Table},
@@ -57,6 +58,8 @@ pub(crate) struct Keys {
 
 /// The state of one cache.
 pub(crate) struct Entries {
+    /// Names the cache in the trace.
+    file: u64,
     table: Table<Entry>,
     /// The entries that are [`Life::Cached`].
     by_address: IntervalTree<SlotId>,
@@ -71,8 +74,9 @@ pub(crate) struct Entries {
 }
 
 impl Entries {
-    pub(super) fn new(limit_mib: u32) -> Self {
+    pub(super) fn new(file: u64, limit_mib: u32) -> Self {
         Self {
+            file,
             table: Table::default(),
             by_address: IntervalTree::new(),
             oldest_idle: None,
@@ -225,6 +229,7 @@ impl Entries {
         let id = self.find_cached(request.range, request.access).next()?;
         self.acquire(id, 1, 0)?;
         self.stats.hit += 1;
+        trace::cache_hit(self.file, request.range);
         let (handle, entry) = self.table.get(id)?;
         Some(Keys {
             handle,
@@ -275,6 +280,7 @@ impl Entries {
         }
         let bytes = request.range.len() as u64;
         self.count_in_use(bytes);
+        trace::cache_miss(self.file, request.range);
         let stats = &mut self.stats;
         stats.miss += 1;
         stats.count += 1;
@@ -352,6 +358,7 @@ impl Entries {
             let Some((id, entry)) = found.and_then(|id| Some((id, self.table.get_mut(id)?))) else {
                 return;
             };
+            trace::cache_invalidate(self.file, entry.range);
             if entry.is_idle() {
                 self.stats.remove += 1;
                 self.bury(id);
@@ -363,6 +370,9 @@ impl Entries {
     }
 
     fn evict(&mut self, id: SlotId, evicted: &mut rv_evict_params_out) {
+        if let Some((_, entry)) = self.table.get(id) {
+            trace::cache_evict(self.file, entry.range);
+        }
         self.stats.evict += 1;
         evicted.bytes += self.bury(id);
         evicted.count += 1;

@@ -18,6 +18,7 @@ use crate::{
             work_queues::{self, Request, WorkQueues},
         },
         shared::Shared,
+        trace::LaneId,
         uapi::rv_conn_get_stats_params_out,
     },
     rv_mr_cache::Entries,
@@ -149,16 +150,16 @@ pub(crate) struct Channel {
     #[pin]
     state: SpinLockBh<State>,
     size: Size,
-    conn_handle: u64,
+    id: LaneId,
     backlog: Arc<Backlog>,
     lane: Waker,
 }
 
 impl Channel {
-    /// A channel without queues, whose events carry `conn_handle`.
+    /// A channel without queues, whose events carry the `conn_handle` in `id`.
     ///
     /// `lane` is woken for a fault, for the end of a drain, and when the backlog changes.
-    pub(crate) fn new(size: Size, conn_handle: u64, lane: Waker) -> Result<Shared<Self>> {
+    pub(crate) fn new(size: Size, id: LaneId, lane: Waker) -> Result<Shared<Self>> {
         let backlog = Backlog::new(lane.clone())?;
         Shared::pin_init(pin_init!(Self {
             state <- new_spinlock_bh!(State {
@@ -175,7 +176,7 @@ impl Channel {
                 counters: Counters::default(),
             }),
             size,
-            conn_handle,
+            id,
             backlog,
             lane,
         }))
@@ -183,7 +184,7 @@ impl Channel {
 
     #[inline]
     pub(super) fn conn_handle(&self) -> u64 {
-        self.conn_handle
+        self.id.conn_handle
     }
 
     /// The lane's receive events that are not in their rings yet.
@@ -237,6 +238,7 @@ impl Channel {
         }
         for write in writes.iter().take(posted) {
             entries.begin_write(write.mr_handle);
+            self.id.trace_post(write.wr_id, write.len, write.immediate);
             counters.bytes_posted = counters.bytes_posted.wrapping_add(write.len.into());
         }
         counters.writes_posted += posted as u64;
@@ -257,8 +259,8 @@ impl Channel {
             };
             let status = completion.status();
             match request {
-                Request::Send(send) => state.sent(send, status, tag, outbox),
-                Request::Receive => state.received(completion, withhold, tag, outbox),
+                Request::Send(send) => state.sent(&self.id, send, status, tag, outbox),
+                Request::Receive => state.received(&self.id, completion, withhold, tag, outbox),
             }
             if status != Status::SUCCESS {
                 self.note_fault(state, Fault::Completion(status));
@@ -456,7 +458,9 @@ impl Channel {
         for send in queues.destroy() {
             let write = self.state.lock().retire_send(send, Status::FLUSHED);
             if let Some(write) = write {
-                write.flush(self.conn_handle);
+                self.id
+                    .trace_send_done(write.wr_id, write.len, Status::FLUSHED);
+                write.flush(self.id.conn_handle);
             }
         }
     }
@@ -496,14 +500,22 @@ impl State {
     }
 
     #[inline]
-    fn sent(&mut self, send: Send, status: Status, tag: u16, outbox: &mut Outbox) {
+    fn sent(&mut self, id: &LaneId, send: Send, status: Status, tag: u16, outbox: &mut Outbox) {
         if let Some(write) = self.retire_send(send, status) {
+            id.trace_send_done(write.wr_id, write.len, status);
             outbox.push_sent(tag, write, status);
         }
     }
 
     #[inline]
-    fn received(&mut self, wc: &WorkCompletion, withhold: bool, tag: u16, outbox: &mut Outbox) {
+    fn received(
+        &mut self,
+        id: &LaneId,
+        wc: &WorkCompletion,
+        withhold: bool,
+        tag: u16,
+        outbox: &mut Outbox,
+    ) {
         let counters = &mut self.counters;
         if wc.status() != Status::SUCCESS {
             counters.receives_failed += u64::from(wc.status() != Status::FLUSHED);
@@ -513,6 +525,7 @@ impl State {
             Some(immediate) if wc.is_write() => {
                 counters.writes_received += 1;
                 counters.bytes_received = counters.bytes_received.wrapping_add(wc.len().into());
+                id.trace_receive(wc.len(), immediate);
                 outbox.push_received(tag, immediate, wc.len());
                 if withhold {
                     Receives::on_write_withheld

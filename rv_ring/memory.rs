@@ -114,6 +114,11 @@ impl Memory {
         self.buffer.u64_at::<LOST>().store(self.lost, Release);
     }
 
+    /// How many events have been lost.
+    pub(super) fn lost(&self) -> u64 {
+        self.lost
+    }
+
     /// Counts of the events stored.
     pub(super) fn stats(&self) -> rv_event_stats_params_out {
         self.stats

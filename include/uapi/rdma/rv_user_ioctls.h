@@ -601,7 +601,7 @@ struct rv_status_conn {
 	struct rv_status_record record;
 	__u64 id;		/* conn_handle: unique within the job */
 	__u8 rem_gid[16];	/* zero where there is no GRH */
-	__u32 rem_addr;
+	__u32 rem_lid;		/* zero where there is one */
 	__u32 resv;
 };
 

@@ -161,8 +161,10 @@ impl Job {
     fn new(job: &status::Job, now: u64) -> Self {
         let record = &job.record;
         let rank = |rank: &rv_status_rank| Rank::new(rank, Some(rank.rv_index));
+        let mut ranks: Vec<_> = job.ranks.iter().map(rank).collect();
+        ranks.sort_by_key(|rank| rank.index);
         let mut peers: Vec<_> = job.connections.iter().collect();
-        peers.sort_by_key(|peer| (peer.record.rem_gid, peer.record.rem_addr));
+        peers.sort_by_key(|peer| (peer.record.rem_gid, peer.record.rem_lid));
         Self {
             id: record.id,
             uid: record.uid,
@@ -173,7 +175,7 @@ impl Job {
             queue_depth: record.q_depth,
             reconnect_timeout_seconds: record.reconnect_timeout,
             heartbeat_milliseconds: record.hb_interval,
-            ranks: job.ranks.iter().map(rank).collect(),
+            ranks,
             peers: peers.into_iter().map(|peer| Peer::new(peer, now)).collect(),
         }
     }
@@ -219,7 +221,7 @@ impl Peer {
         Self {
             id: record.id,
             address: match record.rem_gid {
-                gid if gid == [0; 16] => format!("lid {:#x}", record.rem_addr),
+                gid if gid == [0; 16] => format!("lid {:#x}", record.rem_lid),
                 gid => address(gid),
             },
             lanes: lanes.map(|(i, lane)| Lane::new(i, lane, now)).collect(),
