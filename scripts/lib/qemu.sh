@@ -65,6 +65,9 @@ add_network() {
 	local node=$1 peer socket=addr.type=unix,addr.path=$RUN/wire
 	if ((node > 1)); then
 		qemu+=(-netdev "stream,id=eth0,server=off,reconnect-ms=100,$socket$node")
+	elif ((NODES == 1)); then
+		# Sending to a socket that does not exist drops the frame. A lone hub port would keep it.
+		qemu+=(-netdev "dgram,id=eth0,local.type=unix,local.path=$RUN/wire,remote.type=unix,remote.path=$RUN/nobody")
 	elif ((NODES == 2)); then
 		qemu+=(-netdev "stream,id=eth0,server=on,${socket}2")
 	else
