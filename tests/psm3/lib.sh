@@ -43,17 +43,23 @@ mode_settings() {
 # pingpong JOB SIZE ROUNDS [SETTING...]: libfabric's ping-pong, checking every
 # byte. n1 sends first. PORT and AS (a command prefix) set jobs apart.
 pingpong() {
-	local job=$1 size=$2 rounds=$3 port=${PORT:-7471} server status=0 command
+	local job=$1 size=$2 rounds=$3 port=${PORT:-7471} ends=() first status=0 command
 	shift 3
-	command="cd $job && timeout $RUN_LIMIT ${AS:-} env ${PSM3_SETTINGS[*]} PSM3_DEVICES=self,nic $*"
+	command="cd $job && echo \$\$ >pid && exec timeout $RUN_LIMIT ${AS:-}"
+	command+=" env ${PSM3_SETTINGS[*]} PSM3_DEVICES=self,nic $*"
 	command+=" fi_pingpong -p psm3 -e rdm -m tagged -c -S $size -I $rounds"
 	on n2 "$command -B $port" >"$job/n2.log" &
-	server=$!
+	ends+=($!)
 	on n2 "until [[ \$(</proc/net/tcp) == *':$(printf %04X "$port") 00000000:0000 0A'* ]]; do
 		((SECONDS < $RUN_LIMIT)) && sleep 0.3 || exit; done" || fail "no server: $(<"$job/n2.log")"
-	on n1 "$command -P $port n2" >"$job/n1.log" || status=$?
-	wait "$server" || status=$?
-	((status == 0)) || fail "fi_pingpong ended with status $status: $(last_words "$job"/n?.log)"
+	on n1 "$command -P $port n2" >"$job/n1.log" &
+	ends+=($!)
+	wait -n -p first "${ends[@]}" && wait "${ends[first == ends[0]]}" || status=$?
+	if ((status)); then
+		# The end that is left would poll until its time is up.
+		on_both "kill \$(<$job/pid) 2>/dev/null; true"
+		fail "fi_pingpong ended with status $status: $(last_words "$job"/n?.log)"
+	fi
 	collect_counters "$job"
 }
 
