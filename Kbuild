@@ -10,6 +10,9 @@ rv-y := rv_main.o abstractions/helpers.o abstractions/trace.o
 ccflags-y += -I$(src)/include/uapi
 CFLAGS_abstractions/trace.o := -I$(src)/abstractions
 
+# For abstractions/compat.rs.
+rustflags-y += $(if $(filter 7.2,$(VERSION).$(PATCHLEVEL)),--cfg linux_7_2)
+
 # Only Rust calls the helpers, so they have no prototypes.
 CFLAGS_REMOVE_abstractions/helpers.o := -Wmissing-prototypes -Wmissing-declarations
 

@@ -218,7 +218,7 @@ impl Cache {
             limited!(pr_warn!(
                 "process {}: cannot pin {} KiB more, with {} KiB in use and an RLIMIT_MEMLOCK \
                  (ulimit -l) of {} KiB\n",
-                current!().tgid(),
+                current!().group_leader().pid(),
                 len >> 10,
                 pinned >> 10,
                 limit >> 10

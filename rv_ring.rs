@@ -15,6 +15,7 @@ pub(crate) use memory::{Event, EventKind};
 use crate::{
     abstractions::{
         actor::{Actor, Task},
+        compat::PollCondVarBox,
         lock::{new_spinlock_bh, SpinLockBh},
         misc_device::Readiness,
         uapi::rv_event_stats_params_out,
@@ -29,7 +30,7 @@ use kernel::{
     static_lock_class,
     sync::{
         atomic::{AtomicFlag, Relaxed},
-        poll::{PollCondVarBox, PollTable},
+        poll::PollTable,
         Arc,
     },
     time::Delta,

@@ -72,7 +72,7 @@ impl Handshake {
     }
 
     fn current(&self) -> Result<&ConnectionId<Mailbox>> {
-        self.current.as_ref().ok_or(ENOTCONN)
+        self.current.as_ref().ok_or(EPIPE)
     }
 
     /// Counts a message if it was sent.
@@ -175,7 +175,7 @@ impl Handshake {
     }
 
     pub(super) fn accept_req(&mut self, qp: &QueuePair, channel: &Channel) -> Result {
-        let req = self.pending.take().ok_or(ENOTCONN)?;
+        let req = self.pending.take().ok_or(EPIPE)?;
         self.agreement = req.agreement;
         let id = &*self.current.insert(req.id);
         let psn = Psn::random();

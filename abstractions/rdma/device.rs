@@ -4,7 +4,7 @@
 //!
 //! C header: `include/rdma/ib_verbs.h`
 
-use crate::abstractions::bindings;
+use crate::abstractions::{bindings, compat::device_limit};
 use kernel::{
     fmt,
     prelude::*,
@@ -99,8 +99,8 @@ impl Device {
         // SAFETY: By the invariant the device is registered, after which these do not change.
         unsafe {
             Limits {
-                queue_depth: (*raw).attrs.max_qp_wr,
-                cq_entries: (*raw).attrs.max_cqe,
+                queue_depth: device_limit((*raw).attrs.max_qp_wr),
+                cq_entries: device_limit((*raw).attrs.max_cqe),
                 fast_reg_pages: (*raw).attrs.max_fast_reg_page_list_len,
                 vectors: (*raw).num_comp_vectors as u32,
             }

@@ -133,11 +133,11 @@ impl Lookup {
         !self.request.as_ref().is_some_and(pending)
     }
 
-    /// The result, or `EINPROGRESS` if there is none yet. Sleeps.
+    /// The result, or `EBUSY` if there is none yet. Sleeps.
     pub(crate) fn finish(mut self) -> Result<Route> {
         if let Some(request) = self.request.take() {
             match request.0.status.load(Acquire) {
-                PENDING => return Err(EINPROGRESS),
+                PENDING => return Err(EBUSY),
                 status => to_result(status)?,
             }
             // SAFETY: By the invariant of `Request`, the core is done with it.
