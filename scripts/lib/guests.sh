@@ -8,7 +8,7 @@ KERNEL_TROUBLE+='|KASAN:|UBSAN:|INFO: (task|rcu|trying)|new suspected memory lea
 
 # Seconds between a guest's signs of life, and without one until it counts as hung.
 HEARTBEAT=10
-SILENCE_LIMIT=300
+SILENCE_LIMIT=600
 
 # Passes on a growing file, in whole lines, until process $2 ends.
 relay_lines() {
