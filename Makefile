@@ -10,7 +10,7 @@ kbuild = headers=$$(scripts/complete-headers "$(KDIR)" "$(METADATA_DIR)") && \
 	$(MAKE) -C "$$headers" M="$(CURDIR)" MO="$(abspath $(BUILD_DIR))"
 release = $$(/sbin/modinfo --field vermagic rv.ko | cut -d " " -f 1)
 
-.PHONY: modules install clean deb demo demo-mpi test soak help
+.PHONY: modules install clean deb demo demo-mpi test soak bench help
 
 modules:
 	@scripts/check-kernel "$(KDIR)"
@@ -42,6 +42,9 @@ test:
 soak:
 	@scripts/soak $(if $(SEED),--seed $(SEED)) $(if $(MINUTES),--minutes $(MINUTES)) $(SUITES)
 
+bench:
+	@scripts/bench $(ROWS)
+
 help:
 	@echo 'make [KDIR=DIR]   build rv.ko for the running kernel, or the one in DIR'
 	@echo 'make install      install it (INSTALL_MOD_PATH=DIR stages it)'
@@ -51,3 +54,4 @@ help:
 	@echo 'make demo-mpi     run NetPIPE and HPC Challenge on Open MPI likewise'
 	@echo 'make test         run the checks and tests [SUITES="NAME..."]'
 	@echo 'make soak         run the long tests [SUITES="NAME..."] [SEED=N] [MINUTES=N]'
+	@echo 'make bench        measure rv beside plain verbs [ROWS="NAME..."]'

@@ -41,13 +41,13 @@ mode_settings() {
 }
 
 # pingpong JOB SIZE ROUNDS [SETTING...]: libfabric's ping-pong, checking every
-# byte. n1 sends first. PORT and AS (a command prefix) set jobs apart.
+# byte unless CHECK is empty. n1 sends first. PORT and AS (a command prefix) set jobs apart.
 pingpong() {
 	local job=$1 size=$2 rounds=$3 port=${PORT:-7471} ends=() first status=0 command
 	shift 3
 	command="cd $job && echo \$\$ >pid && exec timeout $RUN_LIMIT ${AS:-}"
 	command+=" env ${PSM3_SETTINGS[*]} PSM3_DEVICES=self,nic $*"
-	command+=" fi_pingpong -p psm3 -e rdm -m tagged -c -S $size -I $rounds"
+	command+=" fi_pingpong -p psm3 -e rdm -m tagged ${CHECK--c} -S $size -I $rounds"
 	on n2 "$command -B $port" >"$job/n2.log" &
 	ends+=($!)
 	on n2 "until [[ \$(</proc/net/tcp) == *':$(printf %04X "$port") 00000000:0000 0A'* ]]; do

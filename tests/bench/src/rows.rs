@@ -1,0 +1,68 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! What can be measured.
+
+mod cache;
+mod cache_scale;
+mod contention;
+mod job_scale;
+mod overload;
+mod psm3;
+mod setup;
+mod writes;
+
+use crate::{Result, lab::Lab, report::Figure};
+
+/// Measures one round: rv and then its baseline, so that repeated rounds interleave the two.
+type Round = fn(&Lab) -> Result<Vec<Figure>>;
+
+pub struct Row {
+    pub section: &'static str,
+    pub name: &'static str,
+    pub rounds: usize,
+    pub run: Round,
+}
+
+impl Row {
+    const fn new(section: &'static str, name: &'static str, rounds: usize, run: Round) -> Self {
+        Self {
+            section,
+            name,
+            rounds,
+            run,
+        }
+    }
+
+    pub fn answers_to(&self, name: &str) -> bool {
+        name == self.name || name == self.section
+    }
+
+    /// The kind of guest that the row needs, as `scripts/bench` names it.
+    pub fn guest(&self) -> &'static str {
+        match self.section {
+            "contention" => "smp",
+            "psm3" => "pair",
+            _ => "icount",
+        }
+    }
+}
+
+pub const ROWS: &[Row] = &[
+    Row::new("paths", "hit", 3, cache::hit),
+    Row::new("paths", "hit-2000", 3, cache::hit_among_many),
+    Row::new("paths", "miss", 3, cache::miss),
+    Row::new("paths", "write", 3, writes::single),
+    Row::new("paths", "stream", 3, writes::streamed),
+    Row::new("paths", "batch", 3, writes::batched),
+    Row::new("paths", "write-128k", 3, writes::large),
+    Row::new("paths", "rank", 3, setup::further_rank),
+    Row::new("paths", "peer", 1, setup::further_peer),
+    Row::new("paths", "recovery", 3, setup::recovery),
+    Row::new("scale", "ranks", 1, job_scale::ranks),
+    Row::new("scale", "peers", 1, job_scale::peers),
+    Row::new("scale", "entries", 1, cache_scale::entries),
+    Row::new("credits", "overload", 1, overload::slow_receiver),
+    Row::new("contention", "shared", 9, contention::shared_connection),
+    Row::new("contention", "latency", 9, contention::busy_latency),
+    Row::new("psm3", "pingpong", 5, psm3::pingpong),
+];

@@ -1,0 +1,210 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! What one node spends as a job grows, beside one RC QP for each pair of ranks.
+//!
+//! Both ends of every connection are on this machine, so a node's share is half of the total.
+
+use super::setup::recover;
+use crate::{
+    Result,
+    lab::{Lab, run},
+    meter::{await_freed_memory, kernel_kib},
+    paths::connect_pair,
+    rank::{Rank, Span, resident_pages},
+    report::{Figure, INSTRUCTIONS, KIB, MILLISECONDS, Samples},
+    worker::Worker,
+};
+use rv::{Port, sys::rv_post_write_params_in};
+use verbs::{CompletionQueue, Context};
+
+const RANK_COUNTS: [usize; 6] = [1, 4, 16, 32, 64, 128];
+const PEER_COUNTS: [usize; 6] = [1, 4, 10, 20, 40, 80];
+const RANKS_BESIDE_PEERS: usize = 16;
+const MOST_PEERS: usize = PEER_COUNTS[PEER_COUNTS.len() - 1];
+const MOST_RANKS: usize = RANK_COUNTS[RANK_COUNTS.len() - 1];
+
+/// The most pairs that are really made. Each costs the same, so the rest is multiplication.
+const VERBS_PAIRS: usize = 256;
+/// A sixteenth of a lane's depth, since a private QP serves only two ranks.
+const VERBS_DEPTH: u16 = 63;
+
+/// What one node has spent.
+#[derive(Clone, Copy, Default)]
+struct Footprint {
+    qps: f64,
+    kib: f64,
+    milliseconds: f64,
+}
+
+fn count_qps() -> Result<f64> {
+    let devices: serde_json::Value = serde_json::from_str(&run("rdma", &["-j", "resource"])?)?;
+    Ok(devices[0]["qp"].as_f64().ok_or("rdma counts no QPs")?)
+}
+
+impl Footprint {
+    /// Adds one node's share of `work`, which is `count` steps that are spread over `nodes`.
+    fn grow(
+        &mut self,
+        lab: &Lab,
+        label: &str,
+        [count, nodes]: [usize; 2],
+        work: impl FnOnce() -> Result<()>,
+    ) -> Result<()> {
+        let (qps, kib) = (count_qps()?, kernel_kib()?);
+        let cost = lab.meter.cost(label, count.max(1), work)?;
+        self.milliseconds += cost.milliseconds * count as f64 / nodes as f64;
+        self.kib += (kernel_kib()? - kib) / nodes as f64;
+        self.qps += (count_qps()? - qps) / nodes as f64;
+        Ok(())
+    }
+
+    fn of_one_verbs_qp(lab: &Lab) -> Result<Self> {
+        let nodes = lab.nodes::<2>()?;
+        let pd = Context::open(&nodes[0].device)?.alloc_pd()?;
+        let cq = CompletionQueue::new(pd.context(), VERBS_DEPTH)?;
+        let (mut footprint, mut pairs) = (Self::default(), Vec::new());
+        await_freed_memory();
+        footprint.grow(lab, "verbs pair", [VERBS_PAIRS, 2 * VERBS_PAIRS], || {
+            let connect = |_| connect_pair(nodes, &pd, [&cq, &cq], VERBS_DEPTH);
+            pairs = (0..VERBS_PAIRS).map(connect).collect::<Result<_>>()?;
+            Ok(())
+        })?;
+        Ok(footprint)
+    }
+
+    fn beside(self, name: &str, qp: Self, pairs: usize) -> [Figure; 3] {
+        [
+            ("qps", "QPs", self.qps, qp.qps),
+            ("memory", KIB, self.kib, qp.kib),
+            ("time", MILLISECONDS, self.milliseconds, qp.milliseconds),
+        ]
+        .map(|(what, unit, ours, each)| {
+            let figure = Figure::new(format!("{name}/{what}"), ours, unit);
+            figure.beside("a QP per rank pair", each * pairs as f64)
+        })
+    }
+}
+
+fn toggle_all(workers: &[Worker]) -> Result<()> {
+    workers.iter().try_for_each(Worker::toggle)
+}
+
+/// Two nodes with the same number of ranks.
+pub fn ranks(lab: &Lab) -> Result<Vec<Figure>> {
+    let verbs_qp = Footprint::of_one_verbs_qp(lab)?;
+    let (nodes, job) = (lab.nodes::<2>()?, lab.new_job());
+    let join = |node: usize| {
+        let rank = Rank::join(&nodes[node % 2], &job)?;
+        rank.share_link(&nodes[1 - node % 2]).map(|()| rank)
+    };
+    let workers = (2..2 * MOST_RANKS).map(|node| Worker::spawn(|| join(node)));
+    let workers = workers.collect::<Result<Vec<_>>>()?;
+
+    let (mut footprint, mut first) = (Footprint::default(), Vec::new());
+    await_freed_memory();
+    footprint.grow(lab, "ranks/1", [1, 2], || {
+        first = Rank::join_each(nodes, &job)?;
+        first[0].link(&first[1]).map(drop)
+    })?;
+    workers.iter().try_for_each(Worker::warm_up)?;
+    await_freed_memory();
+
+    let (mut figures, mut joined) = (Vec::new(), 0);
+    for count in RANK_COUNTS {
+        let name = format!("ranks/{count}");
+        let joining = &workers[joined..2 * (count - 1)];
+        if !joining.is_empty() {
+            footprint.grow(lab, &name, [joining.len(), 2], || toggle_all(joining))?;
+        }
+        joined += joining.len();
+        figures.extend(footprint.beside(&name, verbs_qp, count * count));
+    }
+
+    let close = |label, some: &[Worker]| {
+        lab.meter
+            .instructions(label, some.len(), || toggle_all(some))
+    };
+    let (few, rest) = workers.split_at(16);
+    let (between, last) = rest.split_at(rest.len() - few.len());
+    let among_many = close("ranks/128/close", last)?;
+    toggle_all(between)?;
+    let figure = Figure::new("ranks/128/close", among_many, INSTRUCTIONS);
+    figures.push(figure.beside("with 9 ranks", close("ranks/9/close", few)?));
+    Ok(figures)
+}
+
+/// The instructions of a recovery, in which the server has to find the lane for a REQ.
+fn reconnection(
+    lab: &Lab,
+    label: &str,
+    sender: &Rank,
+    write: rv_post_write_params_in,
+) -> Result<f64> {
+    let costs = (0..8).map(|_| Ok(recover(lab, label, sender, write)?.instructions));
+    let costs = Samples::new(costs.collect::<Result<Vec<_>>>()?).ok_or("no samples")?;
+    // The others include heartbeats of other lanes.
+    Ok(costs.percentile(0))
+}
+
+/// One node with [`RANKS_BESIDE_PEERS`] ranks, each of which reaches every peer.
+pub fn peers(lab: &Lab) -> Result<Vec<Figure>> {
+    let verbs_qp = Footprint::of_one_verbs_qp(lab)?;
+    let ([node, peer_nodes @ ..], job) = (lab.nodes::<{ MOST_PEERS + 1 }>()?, lab.new_job());
+    let buffer = resident_pages(1)?;
+    let peers = Rank::join_each(peer_nodes, &job)?;
+
+    let (mut footprint, mut ranks) = (Footprint::default(), Vec::new());
+    await_freed_memory();
+    footprint.grow(lab, "peers/0", [RANKS_BESIDE_PEERS, 1], || {
+        ranks = Rank::join_each(&vec![node.clone(); RANKS_BESIDE_PEERS], &job)?;
+        Ok(())
+    })?;
+    let (first, others) = ranks.split_first().ok_or("no ranks")?;
+    let share = |peer: &Port| others.iter().try_for_each(|rank| rank.share_link(peer));
+
+    let (mut figures, mut reconnections) = (Vec::new(), Vec::new());
+    let (mut linked, mut handles) = (0, Footprint::default());
+    for count in PEER_COUNTS {
+        let (name, span) = (format!("peers/{count}"), Span::whole(&buffer));
+        let mut newest = None;
+        footprint.grow(lab, &name, [count - linked, 2], || {
+            peers[linked..count - 1]
+                .iter()
+                .try_for_each(|peer| first.link(peer).map(drop))?;
+            newest = Some(first.prepare_write(&peers[count - 1], span, span)?);
+            Ok(())
+        })?;
+        let steps = (count - linked) * others.len();
+        handles.grow(lab, "peers/handle", [steps, 1], || {
+            peer_nodes[linked..count].iter().try_for_each(share)
+        })?;
+        linked = count;
+        let total = Footprint {
+            qps: footprint.qps + handles.qps,
+            kib: footprint.kib + handles.kib,
+            milliseconds: footprint.milliseconds + handles.milliseconds,
+        };
+        figures.extend(total.beside(&name, verbs_qp, count * RANKS_BESIDE_PEERS.pow(2)));
+        if let (1 | MOST_PEERS, Some(write)) = (count, newest) {
+            reconnections.push(reconnection(
+                lab,
+                &format!("{name}/reconnect"),
+                first,
+                write,
+            )?);
+        }
+    }
+
+    let count = (MOST_PEERS * others.len()) as f64;
+    let reconnect = Figure::new("peers/80/reconnect", reconnections[1], INSTRUCTIONS);
+    figures.extend([
+        reconnect.beside("with 1 peer", reconnections[0]),
+        Figure::new("peers/handle/memory", handles.kib / count, KIB),
+        Figure::new(
+            "peers/handle/time",
+            handles.milliseconds / count,
+            MILLISECONDS,
+        ),
+    ]);
+    Ok(figures)
+}

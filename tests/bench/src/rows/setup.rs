@@ -1,0 +1,104 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Joining a job, connecting to a peer, and connecting again after a failure.
+
+use super::writes::SMALL;
+use crate::{
+    Result,
+    lab::{Lab, sleep_until},
+    meter::{Cost, await_freed_memory, kernel_kib},
+    paths::{Path, RvPath},
+    rank::Rank,
+    report::{Figure, INSTRUCTIONS, KIB, MILLISECONDS},
+    worker::Worker,
+};
+use rv::sys::rv_post_write_params_in;
+
+const RANKS: usize = 32;
+/// Enough that the CQs which peers share take their part.
+const PEERS: usize = 8;
+/// Once for each lane.
+const FAILURES: usize = 4;
+
+pub fn further_rank(lab: &Lab) -> Result<Vec<Figure>> {
+    let ([node], job) = (lab.nodes()?, lab.new_job());
+    let workers = (0..RANKS).map(|_| Worker::spawn(|| Rank::join(node, &job)));
+    let workers = workers.collect::<Result<Vec<_>>>()?;
+    let _first = Rank::join(node, &job)?;
+    workers.iter().try_for_each(Worker::warm_up)?;
+
+    await_freed_memory();
+    let before = kernel_kib()?;
+    let join = lab
+        .meter
+        .each("rank", RANKS, |rank| workers[rank].toggle())?;
+    let memory = (kernel_kib()? - before) / RANKS as f64;
+    let close = lab
+        .meter
+        .each("rank/close", RANKS, |rank| workers[rank].toggle())?;
+    Ok(vec![
+        Figure::new("rank", join, INSTRUCTIONS).at_most(300_000.0),
+        Figure::new("rank/memory", memory, KIB).at_most(64.0),
+        Figure::new("rank/close", close, INSTRUCTIONS),
+    ])
+}
+
+/// Connects `PEERS + 1` nodes all with all, but for the first connection of each.
+///
+/// So both ends of every connection measured have a peer already.
+pub fn further_peer(lab: &Lab) -> Result<Vec<Figure>> {
+    let ranks = Rank::join_each(lab.nodes::<{ PEERS + 1 }>()?, &lab.new_job())?;
+    let [hub, others @ ..] = ranks.as_slice() else {
+        return Err("no nodes".into());
+    };
+    others
+        .iter()
+        .try_for_each(|other| hub.link(other).map(drop))?;
+    let pairs = (0..PEERS).flat_map(|one| (0..one).map(move |other| (one, other)));
+    let pairs = Vec::from_iter(pairs);
+
+    await_freed_memory();
+    let before = kernel_kib()?;
+    let cost = lab.meter.each("peer", pairs.len(), |pair| {
+        let (one, other) = pairs[pair];
+        others[one].link(&others[other]).map(drop)
+    })?;
+    let memory = (kernel_kib()? - before) / (2 * pairs.len()) as f64;
+    Ok(vec![
+        Figure::new("peer", cost, INSTRUCTIONS).at_most(6_500_000.0),
+        Figure::new("peer/memory", memory, KIB).at_most(2350.0),
+    ])
+}
+
+/// Breaks a lane with a wrong key, and waits for the bad event and a higher connection count.
+pub fn recover(
+    lab: &Lab,
+    label: &str,
+    sender: &Rank,
+    write: rv_post_write_params_in,
+) -> Result<Cost> {
+    let rkey = !write.rkey;
+    lab.meter.cost(label, 1, || {
+        let posted = sender
+            .file
+            .post(rv_post_write_params_in { rkey, ..write })?;
+        let count = || sender.file.conn_count(write.handle, posted.sconn_index);
+        sleep_until("a recovery", || Ok(count()? != posted.conn_count))?;
+        let failed = sender.ring.pop().filter(|event| event.wc.status != 0);
+        failed
+            .map(drop)
+            .ok_or_else(|| "a write with a wrong key did not fail".into())
+    })
+}
+
+pub fn recovery(lab: &Lab) -> Result<Vec<Figure>> {
+    let mut path = RvPath::new(lab.nodes()?, &lab.new_job(), SMALL)?;
+    path.warm_up()?;
+    let mut slowest: f64 = 0.0;
+    for _ in 0..FAILURES {
+        slowest = slowest.max(recover(lab, "recovery", &path.sender, path.write)?.milliseconds);
+    }
+    Ok(vec![
+        Figure::new("recovery", slowest, MILLISECONDS).at_most(10.0),
+    ])
+}
