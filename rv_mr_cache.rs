@@ -8,10 +8,14 @@
 mod entries;
 mod memory;
 mod pool;
+#[cfg(CONFIG_INFINIBAND_RV_USER_MR)]
+mod user;
 
 pub(crate) use entries::{Entries, Keys};
 pub(crate) use memory::{Backend, Request};
 pub(crate) use pool::Pool;
+#[cfg(CONFIG_INFINIBAND_RV_USER_MR)]
+pub(crate) use user::UserPd;
 
 use crate::{
     abstractions::{

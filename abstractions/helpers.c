@@ -18,6 +18,10 @@
 #include <rdma/ib_verbs.h>
 #include <rdma/opa_addr.h>
 
+#ifdef CONFIG_INFINIBAND_RV_USER_MR
+#include "uverbs_helpers.c"
+#endif
+
 #ifdef __BINDGEN__
 #include "trace.h"
 

@@ -18,4 +18,6 @@ pub(crate) mod pd;
 pub(crate) mod qp;
 pub(crate) mod registrar;
 pub(crate) mod route;
+#[cfg(CONFIG_INFINIBAND_RV_USER_MR)]
+pub(crate) mod uverbs;
 pub(crate) mod work_queues;

@@ -41,6 +41,8 @@ impl File {
         let request = Request {
             range: pages(input.addr, input.length).ok_or(EFAULT)?,
             access: input.access,
+            #[cfg(CONFIG_INFINIBAND_RV_USER_MR)]
+            user_pd: crate::rv_mr_cache::UserPd::new(&input),
         };
         let cache = &attachment.cache;
         let keys = match cache.hit(&request) {

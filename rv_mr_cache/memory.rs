@@ -14,6 +14,8 @@ use crate::abstractions::{
     uapi,
 };
 use kernel::{page::PAGE_SIZE, prelude::*};
+#[cfg(CONFIG_INFINIBAND_RV_USER_MR)]
+use {super::UserPd, crate::abstractions::rdma::uverbs::UserRegion};
 
 /// What a file registers memory with.
 pub(crate) struct Backend {
@@ -30,11 +32,25 @@ pub(crate) struct Request {
     pub(crate) range: Interval,
     /// Verbs access bits, and `IBV_ACCESS_KERNEL`.
     pub(crate) access: u32,
+    #[cfg(CONFIG_INFINIBAND_RV_USER_MR)]
+    pub(crate) user_pd: UserPd,
+}
+
+impl Request {
+    fn is_kernel_mr(&self) -> bool {
+        self.access & uapi::IBV_ACCESS_KERNEL != 0
+    }
+
+    fn verbs_access(&self) -> Result<Access> {
+        Access::new(self.access & !uapi::IBV_ACCESS_KERNEL)
+    }
 }
 
 /// Pinned pages, which may have no keys yet. Dropping sleeps.
 pub(super) enum Pinned {
     Kernel(PinnedPages),
+    #[cfg(CONFIG_INFINIBAND_RV_USER_MR)]
+    User(UserRegion),
 }
 
 impl Backend {
@@ -44,8 +60,11 @@ impl Backend {
 
     /// Refuses what could never be registered.
     pub(super) fn check(&self, request: &Request) -> Result {
+        request.verbs_access()?;
+        if cfg!(CONFIG_INFINIBAND_RV_USER_MR) && !request.is_kernel_mr() {
+            return Ok(());
+        }
         self.pool()?;
-        Access::new(request.access & !uapi::IBV_ACCESS_KERNEL)?;
         let most = self.device.limits().fast_reg_pages as usize;
         if request.range.len() / PAGE_SIZE > most {
             return Err(EINVAL);
@@ -55,8 +74,12 @@ impl Backend {
 
     /// Pins the pages of the calling process. `ENOMEM` or `EPERM` may mean `RLIMIT_MEMLOCK`.
     pub(super) fn pin(&self, request: &Request) -> Result<Pinned> {
-        let access = Access::new(request.access & !uapi::IBV_ACCESS_KERNEL)?;
-        let range = request.range;
+        let (range, access) = (request.range, request.verbs_access()?);
+        #[cfg(CONFIG_INFINIBAND_RV_USER_MR)]
+        if !request.is_kernel_mr() {
+            let region = request.user_pd.register(&self.device, range, access);
+            return region.map(Pinned::User);
+        }
         PinnedPages::new(&self.device, range.start, range.len(), access)
             .map(Pinned::Kernel)
             .map_err(|error| match error {
@@ -68,23 +91,33 @@ impl Backend {
     /// Gives pinned pages their keys.
     pub(super) fn register(&self, pinned: Pinned, request: &Request) -> Result<Memory> {
         let charge = ObjectCharge::new(&self.device)?;
-        let Pinned::Kernel(pages) = pinned;
+        let (local_key, remote_key, kind) = match pinned {
+            Pinned::Kernel(pages) => self.register_in_pool(pages, request)?,
+            #[cfg(CONFIG_INFINIBAND_RV_USER_MR)]
+            Pinned::User(region) => (region.local_key(), region.remote_key(), Kind::User(region)),
+        };
+        Ok(Memory {
+            local_key,
+            remote_key,
+            kind,
+            _charge: charge,
+        })
+    }
+
+    fn register_in_pool(&self, pages: PinnedPages, request: &Request) -> Result<(u32, u32, Kind)> {
         let pool = self.pool()?;
         let count = (request.range.len() / PAGE_SIZE).try_into()?;
         let region = pool.register(pages, count).map_err(|error| match error {
             ENOMEM => error,
             _ => EFAULT,
         })?;
-        Ok(Memory {
-            local_key: region.local_key(),
-            remote_key: region.remote_key(),
-            kind: Kind::Kernel {
-                region: Shared::new(region)?,
-                pool: pool.clone(),
-                most_pooled_pages: self.most_pooled_pages,
-            },
-            _charge: charge,
-        })
+        let (local_key, remote_key) = (region.local_key(), region.remote_key());
+        let kind = Kind::Kernel {
+            region: Shared::new(region)?,
+            pool: pool.clone(),
+            most_pooled_pages: self.most_pooled_pages,
+        };
+        Ok((local_key, remote_key, kind))
     }
 }
 
@@ -94,6 +127,8 @@ enum Kind {
         pool: Shared<Pool>,
         most_pooled_pages: u32,
     },
+    #[cfg(CONFIG_INFINIBAND_RV_USER_MR)]
+    User(UserRegion),
 }
 
 /// Pinned pages with keys. Let go of it with [`Memory::release`], where sleeping is allowed.
@@ -108,19 +143,27 @@ impl Memory {
     /// The region, if the job's lanes can send from it.
     #[inline]
     pub(super) fn region(&self) -> Option<&Shared<Region>> {
-        let Kind::Kernel { region, .. } = &self.kind;
-        Some(region)
+        match &self.kind {
+            Kind::Kernel { region, .. } => Some(region),
+            #[cfg(CONFIG_INFINIBAND_RV_USER_MR)]
+            Kind::User(_) => None,
+        }
     }
 
     /// Kills the keys and unpins the pages, before it returns unless a write still holds them.
     pub(super) fn release(self) {
-        let Kind::Kernel {
-            region,
-            pool,
-            most_pooled_pages,
-        } = self.kind;
-        if let Some(region) = Shared::into_inner(region) {
-            pool.release(region, most_pooled_pages);
+        match self.kind {
+            Kind::Kernel {
+                region,
+                pool,
+                most_pooled_pages,
+            } => {
+                if let Some(region) = Shared::into_inner(region) {
+                    pool.release(region, most_pooled_pages);
+                }
+            }
+            #[cfg(CONFIG_INFINIBAND_RV_USER_MR)]
+            Kind::User(region) => drop(region),
         }
     }
 }

@@ -120,9 +120,11 @@ impl<T: Client> Registration<T> {
                 },
                 GFP_KERNEL,
             )?;
+            // SAFETY: The core sets the ID before any callback, and then leaves it alone.
+            let id = unsafe { (*inner.raw.get()).client_id };
             // SAFETY: The device is usable until this fails or `remove` returns, and both wait
             // for `released` first.
-            let device = unsafe { Device::new(raw, released.clone()) }?;
+            let device = unsafe { Device::new(raw, id, released.clone()) }?;
             let data = inner.client.add(device);
             binding.data = Some(data.inspect_err(|_| released.wait_for_completion())?);
 

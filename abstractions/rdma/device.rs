@@ -30,6 +30,7 @@ pub(crate) struct Limits {
 
 struct Lease {
     raw: *mut bindings::ib_device,
+    client_id: u32,
     released: Arc<Completion>,
 }
 
@@ -57,17 +58,32 @@ impl Device {
     ///
     /// # Safety
     ///
-    /// If this succeeds, `raw` must stay usable until then.
+    /// If this succeeds, `raw` must stay usable until then, and the client with `client_id` must
+    /// not return from its `remove` callback earlier.
     pub(super) unsafe fn new(
         raw: *mut bindings::ib_device,
+        client_id: u32,
         released: Arc<Completion>,
     ) -> Result<Self> {
         // INVARIANT: Guaranteed by the caller.
-        Ok(Self(Arc::new(Lease { raw, released }, GFP_KERNEL)?))
+        Ok(Self(Arc::new(
+            Lease {
+                raw,
+                client_id,
+                released,
+            },
+            GFP_KERNEL,
+        )?))
     }
 
     pub(super) fn as_raw(&self) -> *mut bindings::ib_device {
         self.0.raw
+    }
+
+    /// The client whose removal waits. Those with lower IDs hear of the removal only after that.
+    #[cfg_attr(not(CONFIG_INFINIBAND_RV_USER_MR), expect(dead_code))]
+    pub(super) fn client_id(&self) -> u32 {
+        self.0.client_id
     }
 
     /// Whether both are the same device.

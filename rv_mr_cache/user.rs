@@ -1,0 +1,61 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! User MRs: registrations in a PD that the process has made through verbs.
+
+use crate::{
+    abstractions::{
+        compat::not_supported,
+        interval_tree::Interval,
+        rdma::{
+            device::Device,
+            mr::Access,
+            uverbs::{CommandFile, DriverInput, Unusable, UserRegion},
+        },
+        uapi::rv_mem_params_in,
+    },
+    rv_log::limited,
+};
+use kernel::{fs::LocalFile, prelude::*};
+
+/// How REG_MEM names the PD of a user MR. Only a miss looks at it.
+pub(crate) struct UserPd {
+    command_fd: u32,
+    handle: u32,
+    input: DriverInput,
+}
+
+impl UserPd {
+    /// Takes the fields as they are.
+    #[inline]
+    pub(crate) fn new(params: &rv_mem_params_in) -> Self {
+        Self {
+            command_fd: params.cmd_fd_int,
+            handle: params.ibv_pd_handle,
+            input: DriverInput {
+                address: UserPtr::from_addr(params.udata as usize),
+                len: params.ulen as usize,
+            },
+        }
+    }
+
+    /// Pins pages of the calling process and gives them keys, which drivers do in one step.
+    pub(super) fn register(
+        &self,
+        device: &Device,
+        range: Interval,
+        access: Access,
+    ) -> Result<UserRegion> {
+        let file = LocalFile::fget(self.command_fd).map_err(|_| EFAULT)?;
+        let file = CommandFile::new(file, device).map_err(|reason| match reason {
+            Unusable::Foreign => EINVAL,
+            Unusable::LoadOrder => {
+                limited!(pr_warn!(
+                    "no user MRs, since ib_uverbs was loaded after rv: reload rv\n"
+                ));
+                not_supported()
+            }
+        })?;
+        let (start, len) = (range.start, range.len());
+        UserRegion::new(file, self.handle, start, len, access, self.input)
+    }
+}
