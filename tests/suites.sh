@@ -5,9 +5,17 @@
 
 # Suites on the debug kernel come last, since it is built while the others run.
 # shellcheck disable=SC2034 # scripts/test reads it.
-TEST_SUITES=(rustfmt shellcheck clippy host)
+TEST_SUITES=(
+	rustfmt shellcheck clippy host make
+	selftests two-node psm3 mpi
+	selftests-debug two-node-debug
+)
 # shellcheck disable=SC2034 # scripts/soak reads it.
-SOAK_SUITES=(models)
+SOAK_SUITES=(
+	models
+	psm3-modes psm3-jobs psm3-faults mpi
+	older-kernel packages in-tree clone vm
+)
 
 test_rustfmt() {
 	check scripts/lint rustfmt
@@ -26,7 +34,90 @@ test_host() {
 	cargo_tests workspace_cargo test --workspace --no-fail-fast
 }
 
+# selftests KERNEL ARGUMENT...
+selftests() {
+	ktap scripts/vm --kernel "$1" -- rv-selftests "${@:2}"
+}
+
+# The same in two guests. Both report each test, so the second's lines become comments.
+two_node_selftests() {
+	# shellcheck disable=SC2016 # The guests expand it.
+	ktap scripts/vm --nodes 2 --kernel "$1" -- bash -o pipefail -c \
+		'if ((RV_NODE == 1)); then "$@"; else "$@" | sed -u "s/^/# n2: /"; fi' \
+		bash rv-selftests --group two-node "${@:2}"
+}
+
+# real_clients psm3|mpi CASE...
+real_clients() {
+	ktap scripts/vm --nodes 2 -- env "SEED=${SEED:-0}" "tests/$1/run" "${@:2}"
+}
+
+test_make() {
+	ktap tests/install/make
+}
+
+test_selftests() {
+	selftests stock --group basic,disruptive
+}
+
+test_two_node() {
+	two_node_selftests stock
+}
+
+test_psm3() {
+	real_clients psm3 transfer:rdma1:1048577 outage:silence:n1:n2
+}
+
+test_mpi() {
+	real_clients mpi netpipe:262144
+}
+
+test_selftests_debug() {
+	selftests debug --group basic,disruptive,debug
+}
+
+test_two_node_debug() {
+	two_node_selftests debug
+}
+
 # The model checks with larger bounds. Only the property tests depend on the seed.
 soak_models() {
 	RV_SOAK=1 PROPTEST_RNG_SEED=$SEED cargo_tests workspace_cargo test -p rv-host-tests -- --show-output
+}
+
+soak_psm3_modes() {
+	real_clients psm3 transfer:{rdma1,rdma2,rdma3,rdma0+sdma,rdma1+sdma}:{16385,64001,1048576,5000003}
+}
+
+soak_psm3_jobs() {
+	real_clients psm3 same-key two-users multi-rail
+}
+
+soak_psm3_faults() {
+	real_clients psm3 outage:{silence,link-down}:{n1,n2}:{n1,n2} loss:5 loss:5
+}
+
+soak_mpi() {
+	real_clients mpi netpipe hpcc netpipe-outage:silence
+}
+
+soak_older_kernel() {
+	RV_KERNEL_SERIES=7.2 test_selftests
+	RV_KERNEL_SERIES=7.2 test_two_node
+}
+
+soak_packages() {
+	ktap tests/install/packages
+}
+
+soak_in_tree() {
+	check tests/install/in-tree
+}
+
+soak_clone() {
+	ktap tests/install/clone
+}
+
+soak_vm() {
+	ktap tests/vm
 }
