@@ -167,6 +167,11 @@ int rv_helper_dev_ifindex(const struct net_device *ndev)
 	return READ_ONCE(ndev->ifindex);
 }
 
+bool rv_helper_dev_has_link(const struct net_device *ndev)
+{
+	return netif_running(ndev) && netif_carrier_ok(ndev);
+}
+
 u64 rv_helper_net_cookie(const struct net *net)
 {
 	return net->net_cookie;

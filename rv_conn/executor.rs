@@ -31,6 +31,8 @@ const FLUSH_TIME: Delta = Delta::from_secs(10);
 const CLOSE_POLL: Delta = Delta::from_millis(2);
 /// How often a lane that has been held up for too long looks for the reader to blame.
 const STALL_POLL: Delta = Delta::from_millis(200);
+/// How often a lane that owes a DREQ looks at its link, since a VLAN returns without an event.
+const LINK_POLL: Delta = Delta::from_millis(500);
 
 /// What a lane waits for after a run, besides being woken.
 pub(super) enum Progress {
@@ -111,6 +113,7 @@ impl Executor {
     pub(super) fn run(&mut self, mail: &SpinLock<Mail>) -> Progress {
         loop {
             self.relieve_backlog();
+            self.handshake.send_owed_dreq();
             let Some(news) = self.next_event(mail) else {
                 break;
             };
@@ -133,7 +136,8 @@ impl Executor {
         } = self.timers;
         let now = now();
         let close = matches!(self.closing, Closing::AfterWrites(_)).then(|| now + CLOSE_POLL);
-        let timers = [deadline, delay, heartbeat, flush, stall, close];
+        let link = self.handshake.owes_dreq().then(|| now + LINK_POLL);
+        let timers = [deadline, delay, heartbeat, flush, stall, close, link];
         let first = timers.into_iter().flatten().min();
         first.map_or(Progress::Idle, |due| Progress::WaitFor(due - now))
     }
@@ -224,6 +228,9 @@ impl Executor {
             self.timers.flush = None;
             // The barrier. A lane that will never count another connection needs none.
             if recovering && !self.channel.backlog().is_empty() {
+                return None;
+            }
+            if recovering && self.handshake.owes_dreq() {
                 return None;
             }
         } else if self.timers.flush.is_some_and(|due| now() < due) {

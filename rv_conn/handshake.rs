@@ -52,6 +52,8 @@ pub(super) struct Handshake {
     pending: Option<InboundReq>,
     /// The terms of the current ID.
     agreement: Agreement,
+    /// A recoverable DREQ on the current ID that waits for the port.
+    owed_dreq: Option<DreqReason>,
 }
 
 impl Handshake {
@@ -64,6 +66,7 @@ impl Handshake {
             current: None,
             pending: None,
             agreement: Agreement::default(),
+            owed_dreq: None,
         }
     }
 
@@ -211,10 +214,29 @@ impl Handshake {
         }
     }
 
-    pub(super) fn send_dreq(&self, reason: DreqReason, recoverable: bool) {
+    /// A recoverable DREQ is kept while the port cannot send. The peer would never get it, and
+    /// soft-RoCE would lose the QP that carries all of the port's CM messages.
+    pub(super) fn send_dreq(&mut self, reason: DreqReason, recoverable: bool) {
+        let must_wait = recoverable && !self.context.endpoint.address.can_send();
+        self.owed_dreq = must_wait.then_some(reason);
+        if must_wait {
+            return;
+        }
         let data = Dreq::encode(reason, recoverable);
         let sent = self.current().and_then(|id| id.send_dreq(&data));
         let _ = self.count(sent, c"DREQ", |stats| &mut stats.dreq_sent);
+    }
+
+    /// Whether a DREQ is being kept. Destroying the ID would send a final one in its place.
+    pub(super) fn owes_dreq(&self) -> bool {
+        self.owed_dreq.is_some()
+    }
+
+    /// Sends that DREQ, if the port is back.
+    pub(super) fn send_owed_dreq(&mut self) {
+        if let Some(reason) = self.owed_dreq {
+            self.send_dreq(reason, true);
+        }
     }
 
     pub(super) fn send_drep(&self) {
@@ -224,6 +246,7 @@ impl Handshake {
 
     pub(super) fn destroy_id(&mut self) {
         self.current = None;
+        self.owed_dreq = None;
         self.agreement = Agreement::default();
     }
 }

@@ -131,6 +131,11 @@ impl Address {
         state == bindings::IB_PORT_ACTIVE && self.entry().is_ok()
     }
 
+    /// Whether a packet could leave now. It knows of a link going down before the port's event.
+    pub(crate) fn can_send(&self) -> bool {
+        self.is_usable() && (!self.is_roce() || self.entry().is_ok_and(|entry| entry.has_link()))
+    }
+
     pub(super) fn gid_type(&self) -> bindings::ib_gid_type {
         self.gid_type
     }
@@ -180,6 +185,16 @@ impl GidEntry {
                 (*attr).gid_type,
                 Interface::of(attr),
             )
+        }
+    }
+
+    /// Whether it has a network interface, which is up and has a carrier.
+    fn has_link(&self) -> bool {
+        let _rcu = rcu::read_lock();
+        // SAFETY: By the invariant the entry is alive, and RCU protects its network device.
+        unsafe {
+            from_err_ptr(bindings::rdma_read_gid_attr_ndev_rcu(self.attr))
+                .is_ok_and(|ndev| bindings::dev_has_link(ndev))
         }
     }
 
