@@ -6,8 +6,7 @@ use super::prelude::*;
 use rv::Port;
 
 pub const TESTS: &[Test] = tests![
-    ipv6.group(Group::Disruptive),
-    ipv6_link_local.group(Group::Disruptive),
+    ipv6_global_and_link_local.group(Group::Disruptive),
     vlan.group(Group::Disruptive),
     namespace_has_only_its_own_addresses.group(Group::Disruptive),
 ];
@@ -21,21 +20,15 @@ fn exercise(pair: &Pair) {
     pair.check_traffic();
 }
 
-fn ipv6(env: &Env) {
+fn ipv6_global_and_link_local(env: &Env) {
     let wire = Wire::add();
-    let ports = wire.address(Wire::NAME, ["2001:db8::1/64", "2001:db8::2/64"]);
-    exercise(&wire.connect(&ports, &env.new_job()));
-
     // The whole GID picks the server, even where its low 32 bits say the opposite.
-    let ports = wire.address(Wire::NAME, ["2001:db8::1:0:9/64", "2001:db8::2:0:3/64"]);
-    let pair = wire.connect(&ports, &env.new_job());
-    assert_fields!(pair.server.conn_stats(), req_sent: 0, rep_sent: 2);
-}
-
-fn ipv6_link_local(env: &Env) {
-    let wire = Wire::add();
-    let ports = wire.address(Wire::NAME, ["fe80::1/64", "fe80::2/64"]);
-    exercise(&wire.connect(&ports, &env.new_job()));
+    let global = ["2001:db8::1:0:9/64", "2001:db8::2:0:3/64"];
+    for addresses in [global, ["fe80::1/64", "fe80::2/64"]] {
+        let pair = wire.connect(&wire.address(Wire::NAME, addresses), &env.new_job());
+        assert_fields!(pair.server.conn_stats(), req_sent: 0, rep_sent: 2);
+        exercise(&pair);
+    }
 }
 
 /// Both VLANs have the same two addresses and the same job key, so only the tag tells them apart.

@@ -32,7 +32,7 @@ pub const TESTS: &[Test] = tests![
 /// A quarter of the cache, in pages.
 const QUARTER: u64 = MIB / PAGE / 4;
 
-/// A file with a cache of 1 MiB, and twice that much memory. Ranges are counted in pages.
+/// A file with a cache of 1 MiB, and more memory than that. Ranges are counted in pages.
 struct Cache {
     rank: Rank,
     memory: Mapping,
@@ -49,8 +49,9 @@ impl Deref for Cache {
 impl Cache {
     fn new(env: &Env) -> Self {
         let config = changed(env.new_job(), |job| job.cache_mib = 1);
-        let memory = Mapping::private(8 * QUARTER);
-        // A huge page would be replaced as a whole, and take other entries with it.
+        let memory = Mapping::private(6 * QUARTER);
+        // Splitting an area that spans a huge page invalidates all of that. This one is too small,
+        // and the advice keeps it from merging with its neighbours.
         let _ = memory.advise(0, memory.len, libc::MADV_NOHUGEPAGE);
         Self {
             rank: Rank::attach(&env.ports[0], &config),

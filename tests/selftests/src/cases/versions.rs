@@ -377,6 +377,7 @@ fn unreadable_arguments(env: &Env) {
     for (file, commands) in [(&unattached, &before[..]), (&attached.file, &after)] {
         for &command in commands {
             let argument = Argument::new(command);
+            argument.memory.write(0, &[0; PAGE as usize]);
             let last_byte_missing = argument.memory.at(PAGE - argument.size + 1);
             for pointer in [std::ptr::null_mut(), last_byte_missing] {
                 // SAFETY: The argument is in our own mapping, or in none.
