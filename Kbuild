@@ -27,11 +27,14 @@ rv-bindgen-keep := -D% -U% -I% -include %.h -nostdinc -std=% -O% -m64 -mcmodel=%
 rv-bindgen-cflags = $(filter $(rv-bindgen-keep),$(subst -I ,-I,$(c_flags))) \
 	-w -fno-builtin -D__BINDGEN__
 
+# A lint run also asserts that each size and offset is the one that C has.
+rv-bindgen-layout = $(if $(filter 1,$(KBUILD_CLIPPY)),,--no-layout-tests)
+
 quiet_cmd_rv_bindgen = BINDGEN $@
       cmd_rv_bindgen = mkdir -p $(@D); \
 	$(BINDGEN) $< $(shell grep -Ev '^\#|^$$' $(word 2,$^)) \
 		--rust-target 1.85 --use-core --ctypes-prefix ffi --with-derive-default \
-		--no-layout-tests --no-doc-comments --no-debug '.*' --no-prepend-enum-name \
+		$(rv-bindgen-layout) --no-doc-comments --no-debug '.*' --no-prepend-enum-name \
 		-o $@ -- $(rv-bindgen-cflags); \
 	sed -Ei 's/pub fn rv_helper_(\w+)/\#[link_name = "rv_helper_\1"] pub fn \1/; \
 		s/pub const RV_CONST_/pub const /' $@

@@ -8,6 +8,7 @@ use kernel::{prelude::*, transmute, uaccess::UserSlice};
 
 #[allow(
     clippy::all,
+    clippy::indexing_slicing,
     clippy::ptr_as_ptr,
     clippy::ref_as_ptr,
     clippy::undocumented_unsafe_blocks,
