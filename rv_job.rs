@@ -95,7 +95,11 @@ impl Job {
         let writes = settings.q_depth.saturating_add(lanes).saturating_sub(1);
         let writes = writes.checked_div(lanes).ok_or(EINVAL)?;
         let lane_size = Size::new(writes, device.limits());
-        let pd = ProtectionDomain::new(device)?;
+        let pd = ProtectionDomain::new(device).inspect_err(|_| {
+            if let Some(obstacle) = device.kernel_domain_obstacle() {
+                limited!(pr_warn!("{device}: no KERNEL mode: {obstacle}\n"));
+            }
+        })?;
         let pool = Pool::new(&pd, &address)?;
         let router = Router::new(settings.index_bits)?;
         let endpoint = Endpoint {

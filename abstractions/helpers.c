@@ -16,7 +16,6 @@
 #include <rdma/ib_cm.h>
 #include <rdma/ib_umem.h>
 #include <rdma/ib_verbs.h>
-#include <rdma/opa_addr.h>
 
 #ifdef CONFIG_INFINIBAND_RV_USER_MR
 #include "uverbs_helpers.c"
@@ -194,6 +193,11 @@ bool rv_helper_rdma_is_port_valid(const struct ib_device *device, u32 port)
 	return rdma_is_port_valid(device, port);
 }
 
+u32 rv_helper_rdma_start_port(const struct ib_device *device)
+{
+	return rdma_start_port(device);
+}
+
 bool rv_helper_rdma_protocol_roce(const struct ib_device *device, u32 port)
 {
 	return rdma_protocol_roce(device, port);
@@ -229,16 +233,6 @@ void rv_helper_rdma_ah_set_dlid(struct rdma_ah_attr *attr, u32 dlid)
 void rv_helper_rdma_gid2ip(struct sockaddr *out, const union ib_gid *gid)
 {
 	rdma_gid2ip(out, gid);
-}
-
-bool rv_helper_ib_is_opa_gid(const union ib_gid *gid)
-{
-	return ib_is_opa_gid(gid);
-}
-
-u32 rv_helper_opa_get_lid_from_gid(const union ib_gid *gid)
-{
-	return opa_get_lid_from_gid(gid);
 }
 
 __be32 rv_helper_sa_path_get_slid(struct sa_path_rec *rec)

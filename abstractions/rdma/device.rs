@@ -7,6 +7,7 @@
 use crate::abstractions::{bindings, compat::device_limit};
 use kernel::{
     fmt,
+    page::PAGE_SIZE,
     prelude::*,
     str::BStr,
     sync::{Arc, Completion},
@@ -133,6 +134,26 @@ impl Device {
     pub(super) fn copies_in_software(&self) -> bool {
         // SAFETY: By the invariant the device is valid.
         unsafe { bindings::ib_uses_virt_dma(self.as_raw()) }
+    }
+
+    /// Why a kernel domain with fast registrations would be unsafe on this device, if it would.
+    pub(crate) fn kernel_domain_obstacle(&self) -> Option<&'static str> {
+        let raw = self.as_raw();
+        // SAFETY: By the invariant the device is registered, after which these do not change.
+        let (features, page_sizes) =
+            unsafe { ((*raw).attrs.device_cap_flags, (*raw).attrs.page_size_cap) };
+        // SAFETY: By the invariant the device is valid, and so is its first port.
+        let is_roce = unsafe { bindings::rdma_protocol_roce(raw, bindings::rdma_start_port(raw)) };
+        if self.copies_in_software() && !is_roce {
+            // That is rdmavt, to which key 0 in a kernel domain means any kernel address.
+            Some("it would let peers write to all of memory")
+        } else if features & bindings::IB_DEVICE_MEM_MGT_EXTENSIONS as u64 == 0 {
+            Some("it has no fast registration")
+        } else if page_sizes & PAGE_SIZE as u64 == 0 {
+            Some("it cannot register pages of this kernel's size")
+        } else {
+            None
+        }
     }
 
     /// Whether `port` exists and has an InfiniBand connection manager.

@@ -58,7 +58,7 @@ impl Path {
         }
     }
 
-    /// The record for an InfiniBand or Omni-Path link.
+    /// The record for an InfiniBand link.
     pub(super) fn to_raw(self) -> bindings::sa_path_rec {
         let exactly = bindings::IB_SA_EQ as u8;
         let mut raw = bindings::sa_path_rec {
@@ -80,23 +80,8 @@ impl Path {
             rec_type: bindings::SA_PATH_REC_TYPE_IB,
             ..Default::default()
         };
-        // SAFETY: All three only read a valid GID.
-        let extended_lids = unsafe {
-            (bindings::ib_is_opa_gid(&raw.dgid) || bindings::ib_is_opa_gid(&raw.sgid)).then(|| {
-                (
-                    bindings::opa_get_lid_from_gid(&raw.sgid),
-                    bindings::opa_get_lid_from_gid(&raw.dgid),
-                )
-            })
-        };
-        if let Some((local, remote)) = extended_lids {
-            raw.rec_type = bindings::SA_PATH_REC_TYPE_OPA;
-            raw.__bindgen_anon_1.opa.slid = local.to_be();
-            raw.__bindgen_anon_1.opa.dlid = remote.to_be();
-        } else {
-            raw.__bindgen_anon_1.ib.slid = (self.local_lid as u16).to_be();
-            raw.__bindgen_anon_1.ib.dlid = (self.remote_lid as u16).to_be();
-        }
+        raw.__bindgen_anon_1.ib.slid = (self.local_lid as u16).to_be();
+        raw.__bindgen_anon_1.ib.dlid = (self.remote_lid as u16).to_be();
         raw
     }
 }

@@ -24,8 +24,11 @@ unsafe impl Send for ProtectionDomain {}
 unsafe impl Sync for ProtectionDomain {}
 
 impl ProtectionDomain {
-    /// Allocates a domain.
+    /// Allocates a domain. `EOPNOTSUPP` if there is a [`Device::kernel_domain_obstacle`].
     pub(crate) fn new(device: &Device) -> Result<Shared<Self>> {
+        if device.kernel_domain_obstacle().is_some() {
+            return Err(Error::from_errno(-(kernel::bindings::EOPNOTSUPP as c_int)));
+        }
         // SAFETY: The device is valid.
         let raw = from_err_ptr(unsafe { bindings::ib_alloc_pd(device.as_raw()) })?;
         // INVARIANT: It has just been allocated.
