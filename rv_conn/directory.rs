@@ -227,16 +227,17 @@ fn refuse(connection: &Connection, lane: u8, cause: Cause) {
 }
 
 /// Whether the path of a REQ agrees with CONN_CREATE and, if that has been called, CONN_CONNECT.
+///
+/// The hop limit is left out, since the CM reports one of its own in place of the sender's.
 fn accepts_path(connection: &Connection, path: &Path) -> bool {
-    let with_hop_limit = !connection.endpoint.address.is_roce();
     let compared = |path: &Path| {
-        let hop_limit = with_hop_limit.then_some(path.hop_limit);
         let class = (path.service_level, path.traffic_class, path.flow_label);
-        (path.pkey, path.mtu, path.rate, class, hop_limit)
+        (path.pkey, path.mtu, path.rate, class)
     };
     let agrees = |recorded: Path| {
         compared(&recorded) == compared(path) && recorded.packet_life_time <= path.packet_life_time
     };
-    connection.peer.has_service_of(path, with_hop_limit)
+    path.is_valid()
+        && connection.peer.has_service_of(path)
         && connection.path.lock().is_none_or(agrees)
 }

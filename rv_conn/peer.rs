@@ -73,18 +73,17 @@ impl Peer {
 
     /// Whether the path of a CONN_CONNECT says the same as this.
     pub(crate) fn is_reached_by(&self, path: &Path) -> bool {
+        let same_way =
+            |route: GlobalRoute| (route.gid, route.hop_limit) == (path.remote_gid, path.hop_limit);
         path.remote_lid == u32::from(self.lid)
-            && self.global.is_none_or(|route| route.gid == path.remote_gid)
-            && self.has_service_of(path, true)
+            && self.global.is_none_or(same_way)
+            && self.has_service_of(path)
     }
 
     /// Whether `path` has the quality of service that was asked for.
-    ///
-    /// On RoCE the hop limit of a REQ is that of the sender's route, so it is not compared.
-    pub(super) fn has_service_of(&self, path: &Path, with_hop_limit: bool) -> bool {
+    pub(super) fn has_service_of(&self, path: &Path) -> bool {
         let same_route = |route: GlobalRoute| {
             (route.traffic_class, route.flow_label) == (path.traffic_class, path.flow_label)
-                && (!with_hop_limit || route.hop_limit == path.hop_limit)
         };
         (self.service_level, self.rate) == (path.service_level, path.rate)
             && self.global.is_none_or(same_route)

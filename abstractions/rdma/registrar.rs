@@ -172,14 +172,16 @@ fn connect_to_itself(qp: &RawQp, address: &Address) -> Result {
     vector.port_num = port;
     // SAFETY: As above.
     vector.type_ = unsafe { rdma_ah_find_type(device, port) };
+    // RoCE needs a GRH, and so do the virtual ports of InfiniBand.
+    vector.ah_flags = IB_AH_GRH as u8;
+    vector.grh.sgid_attr = entry.as_raw();
+    // SAFETY: `entry` holds the GID entry.
+    vector.grh.sgid_index = unsafe { (*entry.as_raw()).index }.try_into()?;
+    vector.grh.dgid = address.gid().to_raw();
+    vector.grh.hop_limit = u8::MAX;
     if address.is_roce() {
-        vector.ah_flags = IB_AH_GRH as u8;
-        vector.grh.sgid_attr = entry.as_raw();
-        vector.grh.dgid = address.gid().to_raw();
-        vector.grh.hop_limit = u8::MAX;
-        // SAFETY: `entry` holds the GID entry, and `dmac` has room for a MAC address.
+        // SAFETY: As above, and `dmac` has room for a MAC address.
         to_result(unsafe {
-            vector.grh.sgid_index = (*entry.as_raw()).index as u8;
             let mac = &raw mut vector.__bindgen_anon_1.roce.dmac;
             rdma_read_gid_l2_fields(entry.as_raw(), ptr::null_mut(), mac.cast())
         })?;
@@ -199,7 +201,7 @@ fn connect_to_itself(qp: &RawQp, address: &Address) -> Result {
         (IB_QPS_RTS, send | retry),
     ] {
         attr.qp_state = state;
-        // SAFETY: The vector's GID entry, if it has one, is `entry`.
+        // SAFETY: The vector's GID entry is `entry`.
         unsafe { qp.modify(&mut attr, IB_QP_STATE | mask) }?;
     }
     Ok(())
