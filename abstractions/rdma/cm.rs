@@ -196,6 +196,10 @@ impl<H: Handler> ConnectionId<H> {
         let mut mask = 0;
         // SAFETY: By the invariant the ID is valid, and both outputs are writable.
         to_result(unsafe { bindings::ib_cm_init_qp_attr(self.raw, &mut attr, &mut mask) })?;
+        // After a peer's LAP the CM asks for an alternate path, and may leave out the state.
+        if mask as u32 & (bindings::IB_QP_ALT_PATH | bindings::IB_QP_PATH_MIG_STATE) != 0 {
+            return Err(EINVAL);
+        }
         adjust(&mut attr);
         // SAFETY: The ID holds the GID entry of the address vector, which is on this device.
         unsafe { qp.raw().modify(&mut attr, mask as u32) }

@@ -248,7 +248,8 @@ impl Drop for Region {
             // SAFETY: The key is dead, and the field is not used again.
             unsafe { ManuallyDrop::drop(&mut self.pages) };
         } else {
-            pr_err!("cannot deregister memory, so it stays pinned\n");
+            // A device that is being reset refuses every region.
+            kernel::pr_err_once!("cannot deregister memory, so it stays pinned\n");
             // SAFETY: The field is not used again. The device can still be removed.
             unsafe { ptr::drop_in_place(&raw mut self.pages.device) };
         }

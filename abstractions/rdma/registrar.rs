@@ -80,9 +80,10 @@ impl Registrar {
             wr: signalled(bindings::IB_WR_REG_MR),
             mr: region.as_raw(),
             key: region.remote_key(),
-            access: region.access().bits(),
+            // No queue pair here takes atomics, and mlx5 may refuse the bit with a warning.
+            access: region.access().bits() & !(bindings::IB_ACCESS_REMOTE_ATOMIC as c_int),
         };
-        // SAFETY: It is a whole `REG_MR` request for `region`, with the access it was pinned for.
+        // SAFETY: It is a whole `REG_MR` request for `region`, within the access it was pinned for.
         unsafe { self.execute(ptr::from_ref(&request).cast(), &region) }?;
         Ok(region)
     }
