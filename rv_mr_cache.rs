@@ -32,6 +32,7 @@ use crate::{
 use kernel::{
     prelude::*,
     sync::{new_mutex, Mutex},
+    task::might_sleep,
 };
 use memory::{Memory, Pinned};
 
@@ -172,16 +173,21 @@ impl Cache {
         };
         let (memory, node) = prepare().inspect_err(|_: &Error| store.lock().stats().failed += 1)?;
 
+        // Only a miss takes up room, so what is made here stays free.
+        let fits = |entries: &Entries| entries.has_room_for(request.range.len() as u64);
         let mut entries = store.lock();
-        let inserted = match entries.make_room(request.range.len() as u64) {
-            true => entries.insert(request, memory, node),
-            false => Err(memory),
-        };
-        let has_dead = entries.has_dead();
-        drop(entries);
-        if has_dead {
-            store.reap();
+        if !fits(&entries) {
+            drop(entries);
+            self.evict(|entries, _| (!fits(entries)).then(|| entries.evict_oldest())?);
+            entries = store.lock();
         }
+        let inserted = if fits(&entries) {
+            entries.insert(request, memory, node)
+        } else {
+            entries.stats().full += 1;
+            Err(memory)
+        };
+        drop(entries);
         inserted.map_err(|memory| {
             memory.release();
             ENOMEM
@@ -237,25 +243,48 @@ impl Cache {
         Store::update(self.store(), |e| e.deregister(handle, range, access))
     }
 
-    fn evict<R>(&self, choose: impl FnOnce(&mut Entries) -> R) -> R {
-        let result = choose(&mut self.store().lock());
+    /// Runs `step`, which is told the totals so far, until it evicts nothing. Unpins what it has.
+    ///
+    /// The lock is dropped after each entry, since a process decides how many there are.
+    fn evict(
+        &self,
+        mut step: impl FnMut(&mut Entries, &rv_evict_params_out) -> Option<Interval>,
+    ) -> rv_evict_params_out {
+        let mut evicted = rv_evict_params_out::default();
+        loop {
+            let range = step(&mut self.store().lock(), &evicted);
+            let Some(range) = range else { break };
+            evicted.bytes = evicted.bytes.saturating_add(range.len() as u64);
+            evicted.count = evicted.count.saturating_add(1);
+            might_sleep();
+        }
         self.store().reap();
-        result
+        evicted
     }
 
     /// Evicts one idle entry that holds `range` and has that `access`. Returns whether it did.
     pub(crate) fn evict_one(&self, range: Interval, access: u32) -> bool {
-        self.evict(|entries| entries.evict_one(range, access))
+        let evicted = self.store().lock().evict_holding(range, access);
+        self.store().reap();
+        evicted.is_some()
     }
 
     /// Evicts every idle entry that overlaps `range`.
-    pub(crate) fn evict_range(&self, range: Interval) -> rv_evict_params_out {
-        self.evict(|entries| entries.evict_range(range))
+    pub(crate) fn evict_range(&self, mut range: Interval) -> rv_evict_params_out {
+        self.evict(|entries, _| {
+            let evicted = entries.evict_overlapping(range)?;
+            // Whatever starts lower is in use.
+            range.start = range.start.max(evicted.start);
+            Some(evicted)
+        })
     }
 
     /// Evicts the longest idle entries: at least one, and then until both targets are met.
     pub(crate) fn evict_oldest(&self, bytes: u64, count: u32) -> rv_evict_params_out {
-        self.evict(|entries| entries.evict_oldest(bytes, count))
+        self.evict(|entries, evicted| {
+            let is_short = evicted.bytes < bytes || evicted.count < count.max(1);
+            is_short.then(|| entries.evict_oldest())?
+        })
     }
 
     /// The counters.

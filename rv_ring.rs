@@ -186,16 +186,18 @@ impl Ring {
         recovering: bool,
         patience: Delta,
     ) -> bool {
-        let state = &mut *self.state.lock();
-        self.move_held(state);
+        let mut state = self.state.lock();
+        self.move_held(&mut state);
         if now() - state.last_progress < patience || !state.held.has_from(backlog, !recovering) {
             return false;
         }
         let lost = state.held.len();
         state.memory.iter_mut().for_each(|memory| memory.lose(lost));
-        state.held = Queue::default();
+        let held = core::mem::take(&mut state.held);
         state.cut_off = true;
         self.backed_up.store(false, Relaxed);
+        drop(state);
+        drop(held);
         true
     }
 

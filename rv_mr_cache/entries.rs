@@ -12,7 +12,7 @@ use crate::{
         rdma::mr::Region,
         shared::Shared,
         trace,
-        uapi::{rv_cache_stats_params_out, rv_evict_params_out},
+        uapi::rv_cache_stats_params_out,
     },
     rv_table::{Room, SlotId, Table},
 };
@@ -194,12 +194,10 @@ impl Entries {
         }
     }
 
-    /// Puts an entry without references on the list of the dead. Returns its size.
+    /// Puts an entry without references on the list of the dead. Returns its range.
     #[cold]
-    fn bury(&mut self, id: SlotId) -> u64 {
-        let Some(entry) = self.table.get_mut(id) else {
-            return 0;
-        };
+    fn bury(&mut self, id: SlotId) -> Option<Interval> {
+        let entry = self.table.get_mut(id)?;
         let (life, range, older, newer) = (entry.life, entry.range, entry.older, entry.newer);
         entry.life = Life::Dead;
         entry.older = self.dead.replace(id);
@@ -209,7 +207,7 @@ impl Entries {
         }
         self.stats.count -= 1;
         self.stats.cache_size -= range.len() as u64;
-        range.len() as u64
+        Some(range)
     }
 
     #[inline]
@@ -238,18 +236,10 @@ impl Entries {
         })
     }
 
-    /// Evicts until an entry of `bytes` fits. Returns whether it does.
-    pub(super) fn make_room(&mut self, bytes: u64) -> bool {
+    /// Whether one more entry of `bytes` fits.
+    pub(super) fn has_room_for(&self, bytes: u64) -> bool {
         let limit = u64::from(self.stats.limit_cache_size) << 20;
-        while self.stats.cache_size.saturating_add(bytes) > limit || self.stats.count >= MAX_ENTRIES
-        {
-            let Some(id) = self.oldest_idle else {
-                self.stats.full += 1;
-                return false;
-            };
-            self.evict(id, &mut Default::default());
-        }
-        true
+        self.stats.cache_size.saturating_add(bytes) <= limit && self.stats.count < MAX_ENTRIES
     }
 
     /// Adds the watched range with one user reference. It is doomed if it has been disturbed.
@@ -369,58 +359,32 @@ impl Entries {
         }
     }
 
-    fn evict(&mut self, id: SlotId, evicted: &mut rv_evict_params_out) {
-        if let Some((_, entry)) = self.table.get(id) {
-            trace::cache_evict(self.file, entry.range);
-        }
+    fn evict(&mut self, id: SlotId) -> Option<Interval> {
+        let range = self.bury(id)?;
+        trace::cache_evict(self.file, range);
         self.stats.evict += 1;
-        evicted.bytes += self.bury(id);
-        evicted.count += 1;
+        Some(range)
     }
 
     fn is_idle(&self, id: SlotId) -> bool {
         self.table.get(id).is_some_and(|(_, entry)| entry.is_idle())
     }
 
-    /// Evicts one idle entry that holds `range` and has that `access`. Returns whether it did.
-    pub(super) fn evict_one(&mut self, range: Interval, access: u32) -> bool {
+    /// Evicts one idle entry that holds `range` and has that `access`, and returns its range.
+    pub(super) fn evict_holding(&mut self, range: Interval, access: u32) -> Option<Interval> {
         let found = self.find_cached(range, access).find(|id| self.is_idle(*id));
-        found.is_some_and(|id| {
-            self.evict(id, &mut Default::default());
-            true
-        })
+        self.evict(found?)
     }
 
-    /// Evicts every idle entry that overlaps `range`.
-    pub(super) fn evict_range(&mut self, range: Interval) -> rv_evict_params_out {
-        // The tree cannot change during a search, so what is in use would be passed again and
-        // again. Instead the idle entries are gathered a batch at a time.
-        let mut evicted = rv_evict_params_out::default();
-        loop {
-            let mut batch = [None; 128];
-            let idle = self.by_address.overlapping(range);
-            let idle = idle.filter(|id| self.is_idle(*id));
-            for (place, id) in batch.iter_mut().zip(idle) {
-                *place = Some(id);
-            }
-            for id in batch {
-                match id {
-                    Some(id) => self.evict(id, &mut evicted),
-                    None => return evicted,
-                }
-            }
-        }
+    /// The same for the idle entry that starts lowest of those that overlap `range`.
+    pub(super) fn evict_overlapping(&mut self, range: Interval) -> Option<Interval> {
+        let is_idle = |id: &SlotId| self.is_idle(*id);
+        let found = self.by_address.overlapping(range).find(is_idle);
+        self.evict(found?)
     }
 
-    /// Evicts the longest idle entries: at least one, and then until both targets are met.
-    pub(super) fn evict_oldest(&mut self, bytes: u64, count: u32) -> rv_evict_params_out {
-        let mut evicted = rv_evict_params_out::default();
-        while evicted.bytes < bytes || evicted.count < count.max(1) {
-            let Some(id) = self.oldest_idle else {
-                break;
-            };
-            self.evict(id, &mut evicted);
-        }
-        evicted
+    /// The same for the entry that has been idle longest.
+    pub(super) fn evict_oldest(&mut self) -> Option<Interval> {
+        self.evict(self.oldest_idle?)
     }
 }
