@@ -75,14 +75,20 @@ impl Pool {
         Ok(())
     }
 
+    /// The oldest spare of `capacity`. A full pool that has none loses one of another size, or
+    /// sizes that are no longer used would keep the present ones out for good.
     fn take_spare(&self, capacity: u32) -> Option<FastMr> {
-        let spares = &mut *self.spares.lock();
-        let key = *spares.mrs.cursor_lower_bound(&(capacity, 0))?.current().0;
-        if key.0 != capacity {
-            return None;
-        }
+        let mut spares = self.spares.lock();
+        let cursor = spares.mrs.cursor_lower_bound(&(capacity, 0));
+        let key = match cursor.map(|cursor| *cursor.current().0) {
+            Some(key) if key.0 == capacity => key,
+            _ if spares.count < rv_params::fr_batch_size.get() => return None,
+            _ => *spares.mrs.keys().min_by_key(|(_, age)| *age)?,
+        };
         spares.count -= 1;
-        spares.mrs.remove(&key)
+        let mr = spares.mrs.remove(&key);
+        drop(spares);
+        mr.filter(|mr| mr.capacity() == capacity)
     }
 
     /// Gives `pages`, of which there are `count`, keys that are usable at once.

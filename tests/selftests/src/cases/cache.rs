@@ -27,6 +27,7 @@ pub const TESTS: &[Test] = tests![
     evict_range,
     evict_amount,
     evict_refuses_other_types,
+    spare_mrs_follow_the_sizes_in_use,
 ];
 
 /// A quarter of the cache, in pages.
@@ -355,4 +356,27 @@ fn evict_refuses_other_types(env: &Env) {
         assert_errno!(cache.file.evict(input), EINVAL, "type {type_}");
     }
     assert_fields!(cache.cache_stats(), count: 1);
+}
+
+fn spare_mrs_follow_the_sizes_in_use(env: &Env) {
+    let cache = Cache::new(env);
+    // On soft-RoCE only MRs that gave peers no access are kept.
+    let idle = |first, count| {
+        let mr = register(
+            &cache.file,
+            cache.at(first),
+            count * PAGE,
+            IBV_ACCESS_KERNEL,
+        );
+        mr.inspect(|mr| cache.deregister(mr)).unwrap()
+    };
+    let evict_all = || cache.file.evict_amount(u64::MAX, 0).unwrap();
+    for page in 0..4 * QUARTER {
+        idle(page, 1);
+    }
+    assert_fields!(evict_all(), count: 256);
+
+    let first = idle(0, 2);
+    evict_all();
+    assert_eq!(idle(0, 2).lkey >> 8, first.lkey >> 8, "the MR was not kept");
 }
