@@ -21,12 +21,14 @@ mod link;
 mod memlock;
 mod module;
 mod negotiation;
+mod observing;
 mod poll;
 mod post;
 mod recovery;
 mod release;
 mod ring;
 mod sharing;
+mod status;
 mod versions;
 
 pub const SUITES: &[Suite] = &[
@@ -47,12 +49,14 @@ pub const SUITES: &[Suite] = &[
     ("memlock", memlock::tests::<KernelMrs>()),
     ("module", module::TESTS),
     ("negotiation", negotiation::TESTS),
+    ("observing", observing::TESTS),
     ("poll", poll::TESTS),
     ("post", post::TESTS),
     ("recovery", recovery::TESTS),
     ("release", release::TESTS),
     ("ring", ring::TESTS),
     ("sharing", sharing::TESTS),
+    ("status", status::TESTS),
     ("versions", versions::TESTS),
 ];
 
