@@ -6,8 +6,8 @@
 # Suites on the debug kernel come last, since it is built while the others run.
 # shellcheck disable=SC2034 # scripts/test reads it.
 TEST_SUITES=(
-	rustfmt shellcheck clippy host make
-	selftests two-node psm3 mpi
+	rustfmt shellcheck clippy no-user-mr host make
+	selftests two-node rvctl psm3 mpi
 	selftests-debug two-node-debug
 )
 # shellcheck disable=SC2034 # scripts/soak reads it.
@@ -28,6 +28,10 @@ test_shellcheck() {
 test_clippy() {
 	check scripts/build --clippy tools
 	check scripts/build --clippy module
+}
+
+test_no_user_mr() {
+	check tests/install/no-user-mr
 }
 
 test_host() {

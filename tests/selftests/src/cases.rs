@@ -2,7 +2,10 @@
 
 //! The tests, a file for each subject.
 
-use crate::{fixture::fabric::KernelMrs, harness::Suite};
+use crate::{
+    fixture::{fabric::KernelMrs, user_mrs::UserMrs},
+    harness::Suite,
+};
 
 mod addresses;
 mod attach;
@@ -29,6 +32,7 @@ mod release;
 mod ring;
 mod sharing;
 mod status;
+mod user_mrs;
 mod versions;
 
 pub const SUITES: &[Suite] = &[
@@ -57,6 +61,10 @@ pub const SUITES: &[Suite] = &[
     ("ring", ring::TESTS),
     ("sharing", sharing::TESTS),
     ("status", status::TESTS),
+    ("user_dead_keys", dead_keys::tests::<UserMrs>()),
+    ("user_invalidation", invalidation::tests::<UserMrs>()),
+    ("user_memlock", memlock::tests::<UserMrs>()),
+    ("user_mrs", user_mrs::TESTS),
     ("versions", versions::TESTS),
 ];
 

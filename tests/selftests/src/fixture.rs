@@ -12,6 +12,7 @@ mod pair;
 mod process;
 mod rank;
 pub mod system;
+pub mod user_mrs;
 
 pub use channel::*;
 pub use host::*;
