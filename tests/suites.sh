@@ -68,6 +68,10 @@ test_two_node() {
 	two_node_selftests stock
 }
 
+test_rvctl() {
+	ktap scripts/vm --nodes 2 -- tests/rvctl/run
+}
+
 test_psm3() {
 	real_clients psm3 transfer:rdma1:1048577 outage:silence:n1:n2
 }

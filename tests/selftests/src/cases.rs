@@ -8,6 +8,7 @@ use crate::{
 };
 
 mod addresses;
+mod allocation_failures;
 mod attach;
 mod batch;
 mod cache;
@@ -18,9 +19,15 @@ mod credits;
 mod data;
 mod dead_keys;
 mod examples;
+mod extremes;
+mod fuzz;
 mod in_flight;
 mod invalidation;
+mod isolation;
+mod lane_failures;
+mod limits;
 mod link;
+mod lost_messages;
 mod memlock;
 mod module;
 mod negotiation;
@@ -31,12 +38,16 @@ mod recovery;
 mod release;
 mod ring;
 mod sharing;
+mod slow_readers;
 mod status;
+mod strangers;
+mod teardown;
 mod user_mrs;
 mod versions;
 
 pub const SUITES: &[Suite] = &[
     ("addresses", addresses::TESTS),
+    ("allocation_failures", allocation_failures::TESTS),
     ("attach", attach::TESTS),
     ("batch", batch::TESTS),
     ("cache", cache::TESTS),
@@ -47,9 +58,15 @@ pub const SUITES: &[Suite] = &[
     ("data", data::TESTS),
     ("dead_keys", dead_keys::tests::<KernelMrs>()),
     ("examples", examples::TESTS),
+    ("extremes", extremes::TESTS),
+    ("fuzz", fuzz::TESTS),
     ("in_flight", in_flight::TESTS),
     ("invalidation", invalidation::tests::<KernelMrs>()),
+    ("isolation", isolation::TESTS),
+    ("lane_failures", lane_failures::TESTS),
+    ("limits", limits::TESTS),
     ("link", link::TESTS),
+    ("lost_messages", lost_messages::TESTS),
     ("memlock", memlock::tests::<KernelMrs>()),
     ("module", module::TESTS),
     ("negotiation", negotiation::TESTS),
@@ -60,7 +77,10 @@ pub const SUITES: &[Suite] = &[
     ("release", release::TESTS),
     ("ring", ring::TESTS),
     ("sharing", sharing::TESTS),
+    ("slow_readers", slow_readers::TESTS),
     ("status", status::TESTS),
+    ("strangers", strangers::TESTS),
+    ("teardown", teardown::TESTS),
     ("user_dead_keys", dead_keys::tests::<UserMrs>()),
     ("user_invalidation", invalidation::tests::<UserMrs>()),
     ("user_memlock", memlock::tests::<UserMrs>()),

@@ -2,11 +2,14 @@
 
 //! What tests share. These helpers panic on any error, unless they return a `Result`.
 
+pub mod calls;
 mod channel;
 pub mod fabric;
+pub mod filter;
 mod host;
 pub mod mapping;
 mod memory;
+pub mod mock_peer;
 mod network;
 mod pair;
 mod process;

@@ -68,7 +68,6 @@ impl Test {
     }
 
     /// Marks a campaign that runs only under `--soak`.
-    #[allow(dead_code, reason = "every campaign may be short enough for CI")]
     pub const fn soak_only(self) -> Self {
         Self {
             soak_only: true,
