@@ -19,7 +19,11 @@ const SIZE: usize = 16 << 10;
 const BUSY_RANKS: u32 = 12;
 
 fn main() -> Result<()> {
-    let arguments: Vec<String> = std::env::args().skip(1).collect();
+    // The program's own name need not be UTF-8.
+    let arguments = std::env::args_os().skip(1);
+    let arguments: Vec<_> = arguments
+        .map(|word| word.to_string_lossy().into_owned())
+        .collect();
     let [ranks, from, to] = arguments.as_slice() else {
         return Err("usage: rv-crowd RANKS FROM TO".into());
     };
