@@ -69,6 +69,7 @@ impl File {
     ///
     /// `argument`, and any address within it, must be either inaccessible or free for the module
     /// to use as `command` says. For a registration, see [`File::reg_mem`].
+    #[inline]
     pub unsafe fn ioctl(&self, command: u32, argument: *mut c_void) -> Result<u32> {
         // SAFETY: The caller vouches for what the command does to memory.
         let value = unsafe { libc::ioctl(self.0.as_raw_fd(), command as _, argument) };
@@ -78,6 +79,7 @@ impl File {
     /// # Safety
     ///
     /// `T` must be the argument type of `command`, and addresses within it as for [`File::ioctl`].
+    #[inline]
     unsafe fn call<T>(&self, command: u32, argument: &mut T) -> Result<u32> {
         // SAFETY: The module stays within a `T`, and ABI types are valid with any bytes.
         unsafe { self.ioctl(command, std::ptr::from_mut(argument).cast()) }
@@ -124,6 +126,7 @@ impl File {
     /// With remote write or atomic access, every page that the range touches can change at any
     /// time until it is unmapped or its entry evicted, even after DEREG_MEM. Those pages must not
     /// hold Rust values that forbid that.
+    #[inline]
     pub unsafe fn reg_mem(&self, input: rv_mem_params_in) -> Result<rv_mem_params_out> {
         // SAFETY: The type is the command's. The caller vouches for the range; `udata` is only read.
         unsafe { exchange!(self, RV_IOCTL_REG_MEM, rv_mem_params, input) }
@@ -150,6 +153,7 @@ impl File {
     }
 
     /// DEREG_MEM.
+    #[inline]
     pub fn dereg_mem(&self, mut input: rv_dereg_params_in) -> Result<()> {
         // SAFETY: The type is the command's, and its address is only compared.
         unsafe { self.call(RV_IOCTL_DEREG_MEM, &mut input) }.map(drop)
@@ -247,6 +251,7 @@ impl File {
     }
 
     /// POST_RDMA_WR_IMMED.
+    #[inline]
     pub fn post(&self, input: rv_post_write_params_in) -> Result<rv_post_write_params_out> {
         type Params = rv_post_write_params;
         // SAFETY: The type is the command's. The source is only read, from pages that are pinned.

@@ -14,7 +14,7 @@ pub const SMALL: usize = 64;
 const LARGE: usize = 128 << 10;
 
 /// Enough that reposted receives and grants take their share.
-const SMALL_WRITES: usize = 1024;
+const SMALL_WRITES: usize = 2048;
 const LARGE_WRITES: usize = 32;
 
 #[derive(Clone, Copy)]

@@ -52,17 +52,20 @@ impl Ring {
     }
 
     /// The start of the mapping.
+    #[inline]
     pub fn as_ptr(&self) -> *mut rv_ring_header {
         self.header.as_ptr()
     }
 
     /// The next slot to read.
+    #[inline]
     pub fn head(&self) -> &AtomicU32 {
         // SAFETY: The member is aligned, mapped while `self` lives, and only accessed atomically.
         unsafe { AtomicU32::from_ptr(&raw mut (*self.as_ptr()).head) }
     }
 
     /// The next slot that the module will fill.
+    #[inline]
     pub fn tail(&self) -> &AtomicU32 {
         // SAFETY: As in `head`.
         unsafe { AtomicU32::from_ptr(&raw mut (*self.as_ptr()).tail) }
@@ -76,6 +79,7 @@ impl Ring {
     }
 
     /// A copy of one slot, whether or not it is unread.
+    #[inline]
     pub fn slot(&self, index: u32) -> Option<rv_event> {
         (index < self.slots).then(|| {
             // SAFETY: The slot is inside the mapping. An event needs no alignment and is valid
@@ -98,6 +102,7 @@ impl Ring {
     }
 
     /// Consumes the oldest event.
+    #[inline]
     pub fn pop(&self) -> Option<rv_event> {
         let head = self.head().load(Ordering::Relaxed);
         if head == self.tail().load(Ordering::Acquire) {
@@ -108,6 +113,7 @@ impl Ring {
         Some(event)
     }
 
+    #[inline]
     fn after(&self, index: u32) -> u32 {
         index
             .checked_add(1)
