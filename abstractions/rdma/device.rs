@@ -115,10 +115,15 @@ impl Device {
         let raw = self.as_raw();
         // SAFETY: By the invariant the device is registered, after which these do not change.
         unsafe {
+            // irdma may give a longer page list two levels, but tells the device that it has one.
+            let safe_pages = match (*raw).ops.driver_id {
+                bindings::RDMA_DRIVER_IRDMA => 512,
+                _ => u32::MAX,
+            };
             Limits {
                 queue_depth: device_limit((*raw).attrs.max_qp_wr),
                 cq_entries: device_limit((*raw).attrs.max_cqe),
-                fast_reg_pages: (*raw).attrs.max_fast_reg_page_list_len,
+                fast_reg_pages: (*raw).attrs.max_fast_reg_page_list_len.min(safe_pages),
                 vectors: (*raw).num_comp_vectors as u32,
             }
         }
