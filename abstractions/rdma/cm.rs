@@ -10,7 +10,15 @@ use core::{ptr, slice};
 use kernel::{
     error::{from_err_ptr, to_result},
     prelude::*,
+    sync::atomic::{Acquire, Atomic, Full, Relaxed, Release},
+    time::{delay::fsleep, Delta},
 };
+
+/// How many callbacks are reporting an unanswered message, on any ID.
+///
+/// `cm_process_send_error` lets go of the ID before it calls, so `ib_destroy_cm_id` does not wait
+/// for these as it does for the others.
+static UNHELD_CALLS: Atomic<i32> = Atomic::new(0);
 
 /// Something that happened to a connection. Private data is valid only during the callback.
 pub(crate) enum Event<'a> {
@@ -42,7 +50,7 @@ pub(crate) enum Event<'a> {
 
 /// Takes the events of one connection.
 pub(crate) trait Handler: Send + Sync + 'static {
-    /// Called in process context. Dropping the [`ConnectionId`] waits for this.
+    /// Called in process context. Dropping any [`ConnectionId`] may wait for this.
     fn event(&self, event: Event<'_>);
 }
 
@@ -88,6 +96,16 @@ pub(super) unsafe fn send_rej(id: *mut bindings::ib_cm_id, code: u32, data: &[u8
         let ari_len = if timeout { size_of_val(&guid) as u8 } else { 0 };
         bindings::ib_send_cm_rej(id, code, (&raw mut guid).cast(), ari_len, data, len)
     })
+}
+
+/// The `context` of an ID: the address of its handler, or 0 once it is being destroyed.
+///
+/// # Safety
+///
+/// `id` must not be freed during `'a`.
+unsafe fn context_of<'a>(id: *mut bindings::ib_cm_id) -> &'a Atomic<usize> {
+    // SAFETY: The field is an aligned pointer. The CM leaves it alone once the ID has an owner.
+    unsafe { Atomic::from_ptr((&raw mut (*id).context).cast()) }
 }
 
 /// One attempt at a connection. The CM refuses what its state does not allow.
@@ -295,8 +313,19 @@ impl<H: Handler> ConnectionId<H> {
     ) -> c_int {
         use bindings::*;
 
-        // SAFETY: The context is the handler, which outlives the ID, and the event is valid.
-        let (handler, raw) = unsafe { (&*(*id).context.cast::<H>(), &*event) };
+        // SAFETY: The event is valid during the call.
+        let raw = unsafe { &*event };
+        let unheld = matches!(
+            raw.event,
+            IB_CM_REQ_ERROR | IB_CM_REP_ERROR | IB_CM_DREQ_ERROR
+        );
+        if unheld {
+            // Either `drop` sees this, or the load below sees that `drop` has begun.
+            UNHELD_CALLS.fetch_add(1, Full);
+        }
+        // SAFETY: The CM holds the ID or, in an unheld call, has just read it too, trusting to the
+        // grace period before it is freed. `drop` waits for whoever finds a handler.
+        let handler = unsafe { (context_of(id).load(Relaxed) as *const H).as_ref() };
         // SAFETY: Each arm reads the union member, and the size of private data, that belongs to
         // its kind of message.
         let event = unsafe {
@@ -327,14 +356,25 @@ impl<H: Handler> ConnectionId<H> {
                 _ => Event::Other,
             }
         };
-        handler.event(event);
+        if let Some(handler) = handler {
+            handler.event(event);
+        }
+        if unheld {
+            UNHELD_CALLS.fetch_add(-1, Release);
+        }
         0
     }
 }
 
 impl<H: Handler> Drop for ConnectionId<H> {
     fn drop(&mut self) {
-        // SAFETY: By the invariant it is ours. This waits for its callbacks.
-        unsafe { bindings::ib_destroy_cm_id(self.raw) };
+        // SAFETY: By the invariant it is ours. This waits for its callbacks, but for unheld ones.
+        unsafe {
+            context_of(self.raw).xchg(0, Full);
+            bindings::ib_destroy_cm_id(self.raw);
+        }
+        while UNHELD_CALLS.load(Acquire) != 0 {
+            fsleep(Delta::from_micros(50));
+        }
     }
 }
