@@ -216,7 +216,10 @@ bool rv_helper_ib_uses_virt_dma(struct ib_device *device)
 /* Drivers spread their vectors over the CPUs in this order. */
 int rv_helper_vector_to_node(struct ib_device *device, u32 vector)
 {
-	return cpu_to_node(cpumask_local_spread(vector, ibdev_to_node(device)));
+	unsigned int cpu = cpumask_local_spread(vector, ibdev_to_node(device));
+
+	/* It finds none if a CPU goes offline meanwhile. */
+	return cpu < nr_cpu_ids ? cpu_to_node(cpu) : NUMA_NO_NODE;
 }
 
 enum rdma_ah_attr_type rv_helper_rdma_ah_find_type(struct ib_device *device,
