@@ -251,7 +251,7 @@ impl Drop for UserRegion {
         // SAFETY: By the invariants it is ours, and its domain and context are still there.
         if let Err(error) = to_result(unsafe { bindings::dereg_user_mr(self.raw.as_ptr()) }) {
             // The domain stays in use, so uverbs will leak it rather than hand it to another.
-            pr_err!("cannot deregister a user MR ({error:?}), so it stays pinned\n");
+            kernel::pr_err_once!("cannot deregister a user MR ({error:?}), so it stays pinned\n");
         }
     }
 }
