@@ -12,7 +12,7 @@ TEST_SUITES=(
 )
 # shellcheck disable=SC2034 # scripts/soak reads it.
 SOAK_SUITES=(
-	models
+	models campaigns campaigns-debug fuzz-debug
 	psm3-modes psm3-jobs psm3-faults mpi
 	older-kernel packages in-tree clone vm
 )
@@ -91,6 +91,21 @@ test_two_node_debug() {
 # The model checks with larger bounds. Only the property tests depend on the seed.
 soak_models() {
 	RV_SOAK=1 PROPTEST_RNG_SEED=$SEED cargo_tests workspace_cargo test -p rv-host-tests -- --show-output
+}
+
+soak_campaigns() {
+	selftests stock --group basic,disruptive --soak 20 --seed "$SEED"
+	two_node_selftests stock --soak 20 --seed "$SEED"
+}
+
+# A hundred reloads and the limits take too long here, and the fuzzer has a suite of its own.
+soak_campaigns_debug() {
+	selftests debug --group basic,disruptive,debug --soak 30 --seed "$SEED" \
+		--exclude a_hundred_reloads --exclude limits. --exclude fuzz.
+}
+
+soak_fuzz_debug() {
+	selftests debug fuzz. --soak 1800 --seed "$SEED"
 }
 
 soak_psm3_modes() {
