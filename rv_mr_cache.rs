@@ -57,7 +57,7 @@ impl Store {
     }
 
     /// Changes the entries, and has any that die released in the background.
-    #[inline]
+    #[inline(always)]
     fn update<R>(this: &Actor<Self>, change: impl FnOnce(&mut Entries) -> R) -> R {
         let mut entries = this.lock();
         let result = change(&mut entries);
@@ -240,7 +240,11 @@ impl Cache {
     /// Drops a user reference on an entry that holds `range` and has that `access`.
     #[inline]
     pub(crate) fn deregister(&self, handle: u64, range: Interval, access: u32) -> Result {
-        Store::update(self.store(), |e| e.deregister(handle, range, access))
+        Store::update(
+            self.store(),
+            #[inline(always)]
+            |entries| entries.deregister(handle, range, access),
+        )
     }
 
     /// Runs `step`, which is told the totals so far, until it evicts nothing. Unpins what it has.

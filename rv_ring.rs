@@ -97,19 +97,22 @@ impl Ring {
     }
 
     /// Stores or holds `events`, and moves the tail once. Each needs a spare if it is held.
+    ///
+    /// Returns whether the reader had yet to take earlier events.
     #[inline]
     pub(crate) fn deliver<'a>(
         this: &Actor<Self>,
         mut events: impl Iterator<Item = (Event, Option<&'a Arc<Backlog>>)>,
         spares: &mut Spares,
-    ) {
+    ) -> bool {
         let state = &mut *this.state.lock();
         if state.held.len() != 0 {
             this.move_held(state);
         }
         let Some(memory) = &mut state.memory else {
-            return;
+            return false;
         };
+        let had_unread = memory.has_unread();
         let room = match state.held.len() {
             0 => memory.room(),
             _ => 0,
@@ -124,6 +127,7 @@ impl Ring {
         for (event, backlog) in events {
             Self::hold(this, state, event, backlog, spares);
         }
+        had_unread
     }
 
     #[cold]

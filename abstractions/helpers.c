@@ -6,6 +6,8 @@
 
 #include <linux/cgroup_rdma.h>
 #include <linux/interval_tree.h>
+#include <linux/irq_poll.h>
+#include <linux/irq_work.h>
 #include <linux/memcontrol.h>
 #include <linux/mmu_notifier.h>
 #include <linux/random.h>
@@ -67,9 +69,31 @@ bool rv_helper_queue_work(struct workqueue_struct *wq, struct work_struct *work)
 	return queue_work(wq, work);
 }
 
-bool rv_helper_queue_softirq_work(struct work_struct *work)
+bool rv_helper_queue_local_work(struct work_struct *work)
 {
-	return queue_work(system_bh_wq, work);
+	return schedule_work(work);
+}
+
+void rv_helper_init_irq_work(struct irq_work *work,
+			     void (*func)(struct irq_work *))
+{
+	init_irq_work(work, func);
+}
+
+/* Also where softirqs are merely disabled, as in a threaded handler. */
+bool rv_helper_in_interrupt(void)
+{
+	return irq_count();
+}
+
+void rv_helper_local_bh_disable(void)
+{
+	local_bh_disable();
+}
+
+void rv_helper_local_bh_enable(void)
+{
+	local_bh_enable();
 }
 
 bool rv_helper_mod_delayed_work(struct workqueue_struct *wq,

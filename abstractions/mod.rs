@@ -19,6 +19,7 @@ pub(crate) mod lock;
 pub(crate) mod misc_device;
 pub(crate) mod mmu_notifier;
 pub(crate) mod param;
+mod poller;
 pub(crate) mod process;
 pub(crate) mod rdma;
 pub(crate) mod shared;

@@ -191,7 +191,7 @@ impl Executor {
 
     fn next_qp_event(&mut self) -> Option<News> {
         let qp = self.qp.as_ref().filter(|_| !self.draining);
-        if qp.is_some_and(|qp| qp.take_established()) {
+        if self.channel.take_early_data() {
             self.handshake.notify_established();
         }
         let qp_failed = qp.is_some_and(|qp| qp.take_failure());

@@ -130,7 +130,7 @@ impl Entries {
         found.filter(|(_, entry)| entry.life != Life::Dead)
     }
 
-    #[inline]
+    #[inline(always)]
     fn unlink_idle(&mut self, older: Option<SlotId>, newer: Option<SlotId>) {
         match older.and_then(|id| self.table.get_mut(id)) {
             Some(entry) => entry.newer = newer,
@@ -142,7 +142,7 @@ impl Entries {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn count_in_use(&mut self, bytes: u64) {
         let stats = &mut self.stats;
         stats.inuse += 1;
@@ -152,7 +152,7 @@ impl Entries {
     }
 
     /// Adds references to an entry. `None` if it cannot count that many.
-    #[inline]
+    #[inline(always)]
     fn acquire(&mut self, id: SlotId, users: u32, writes: u32) -> Option<()> {
         let entry = self.table.get_mut(id)?;
         let was_idle = entry.is_idle();
@@ -169,7 +169,7 @@ impl Entries {
     }
 
     /// Drops references that the entry has.
-    #[inline]
+    #[inline(always)]
     fn release(&mut self, id: SlotId, users: u32, writes: u32) {
         let Some(entry) = self.table.get_mut(id) else {
             return;
@@ -222,7 +222,7 @@ impl Entries {
     }
 
     /// Takes a user reference on an entry that can serve `request`, if there is one.
-    #[inline]
+    #[inline(always)]
     pub(super) fn hit(&mut self, request: &Request) -> Option<Keys> {
         let id = self.find_cached(request.range, request.access).next()?;
         self.acquire(id, 1, 0)?;
@@ -286,7 +286,7 @@ impl Entries {
     }
 
     /// Drops a user reference on an entry that holds `range` and has that `access`.
-    #[inline]
+    #[inline(always)]
     pub(super) fn deregister(&mut self, handle: u64, range: Interval, access: u32) -> Result {
         let (id, entry) = self.find(handle).ok_or(EINVAL)?;
         if entry.users == 0 || entry.access != access || !entry.range.contains(range) {

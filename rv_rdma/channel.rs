@@ -32,7 +32,7 @@ const MOST_SENDS: u32 = 1 << 14;
 /// Receives are reposted as they are used, so few are needed. The most is a power of two less
 /// the entry that some drivers keep empty.
 const FEWEST_RECEIVES: u32 = 64;
-const MOST_RECEIVES: u32 = 511;
+const MOST_RECEIVES: u32 = 255;
 
 /// How much a lane holds.
 #[derive(Clone, Copy)]
@@ -138,6 +138,8 @@ struct State {
     /// The lane waits for the queues to empty, and expects errors.
     draining: bool,
     fault: Option<Fault>,
+    /// The peer has sent something before the lane was open.
+    early_data: bool,
     heartbeat_in_flight: bool,
     /// Writes sent and received by the time of the last heartbeat tick.
     traffic_seen: u64,
@@ -158,7 +160,7 @@ pub(crate) struct Channel {
 impl Channel {
     /// A channel without queues, whose events carry the `conn_handle` in `id`.
     ///
-    /// `lane` is woken for a fault, for the end of a drain, and when the backlog changes.
+    /// `lane` is woken for a fault, early data, the end of a drain, and a change of the backlog.
     pub(crate) fn new(size: Size, id: LaneId, lane: Waker) -> Result<Shared<Self>> {
         let backlog = Backlog::new(lane.clone())?;
         Shared::pin_init(pin_init!(Self {
@@ -171,6 +173,7 @@ impl Channel {
                 receives: None,
                 draining: false,
                 fault: None,
+                early_data: false,
                 heartbeat_in_flight: false,
                 traffic_seen: 0,
                 counters: Counters::default(),
@@ -267,8 +270,12 @@ impl Channel {
             }
         }
         self.replenish(state);
-        if state.draining && state.queues.as_ref().is_some_and(WorkQueues::is_idle) {
-            self.lane.wake();
+        if state.refusal.is_some() {
+            state.early_data = state.receives.is_some();
+            let is_idle = state.queues.as_ref().is_some_and(WorkQueues::is_idle);
+            if state.early_data || (state.draining && is_idle) {
+                self.lane.wake();
+            }
         }
     }
 
@@ -431,6 +438,13 @@ impl Channel {
         self.state.lock().fault.take()
     }
 
+    /// Whether data has overtaken the peer's RTU since the last call.
+    ///
+    /// Verbs has an event for that, but irdma and rxe never raise it.
+    pub(crate) fn take_early_data(&self) -> bool {
+        core::mem::take(&mut self.state.lock().early_data)
+    }
+
     /// Stops posting anything. The caller then flushes the QP.
     pub(crate) fn start_draining(&self) {
         let state = &mut *self.state.lock();
@@ -471,6 +485,7 @@ impl State {
     fn pause(&mut self) {
         self.refusal = self.refusal.max(Some(Refusal::NotNow));
         self.receives = None;
+        self.early_data = false;
     }
 
     /// Books the end of a send, and returns it if it was a write.

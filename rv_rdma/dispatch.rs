@@ -68,6 +68,8 @@ pub(super) struct Outbox {
     sent: KVec<Sent>,
     received: KVec<Received>,
     spares: Spares,
+    /// A ring that got some still had earlier ones.
+    found_unread: bool,
 }
 
 impl Outbox {
@@ -76,6 +78,7 @@ impl Outbox {
             sent: KVec::with_capacity(BATCH, GFP_KERNEL_ACCOUNT)?,
             received: KVec::with_capacity(BATCH, GFP_KERNEL_ACCOUNT)?,
             spares: Spares::new(BATCH)?,
+            found_unread: false,
         })
     }
 
@@ -146,7 +149,7 @@ impl Dispatcher {
                 let conn_handle = seats.get(sent.tag)?.conn_handle();
                 Some((sent.write.event(conn_handle, sent.status), None))
             });
-            Ring::deliver(ring, events, &mut outbox.spares);
+            outbox.found_unread |= Ring::deliver(ring, events, &mut outbox.spares);
         }
         outbox.sent.clear();
     }
@@ -169,7 +172,7 @@ impl Dispatcher {
                 };
                 Some((event, Some(channel.backlog())))
             });
-            Ring::deliver(&ring, events, &mut outbox.spares);
+            outbox.found_unread |= Ring::deliver(&ring, events, &mut outbox.spares);
         }
         outbox.received.clear();
     }
@@ -188,7 +191,7 @@ impl Handler for Dispatcher {
     }
 
     #[inline]
-    fn completed(&self, outbox: &mut Outbox, batch: &mut [WorkCompletion]) {
+    fn completed(&self, outbox: &mut Outbox, batch: &mut [WorkCompletion]) -> bool {
         let seats = self.seats.lock();
         for run in batch.chunk_by_mut(|a, b| a.tag() == b.tag()) {
             if let Some(channel) = run.first().and_then(|first| seats.get(first.tag())) {
@@ -197,6 +200,7 @@ impl Handler for Dispatcher {
         }
         Self::deliver_sent(&seats, outbox);
         self.deliver_received(&seats, outbox);
+        core::mem::take(&mut outbox.found_unread)
     }
 
     fn failed(&self) {

@@ -66,6 +66,7 @@ impl Memory {
     }
 
     /// Whether the process has events to read.
+    #[inline]
     pub(super) fn has_unread(&self) -> bool {
         self.buffer.u32_at::<HEAD>().load(Relaxed) != self.cursor.tail()
     }

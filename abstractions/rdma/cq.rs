@@ -7,24 +7,27 @@
 //! C header: `include/rdma/ib_verbs.h`
 
 use super::device::Device;
-use crate::abstractions::{bindings, shared::Shared};
+use crate::abstractions::{
+    bindings,
+    poller::{Poller, BUDGET},
+    shared::Shared,
+};
 use core::{cell::UnsafeCell, ptr, slice};
 use kernel::{
+    container_of,
     error::from_err_ptr,
     prelude::*,
-    static_lock_class,
     sync::{
-        atomic::{Acquire, Atomic, Relaxed, Release},
+        atomic::{Acquire, Atomic, Full, Relaxed},
         SetOnce,
     },
-    types::Opaque,
 };
 
 /// The most completions in a batch.
 pub(crate) const BATCH: usize = 32;
 
-/// Batches that are handled before other softirq work gets a turn.
-const BATCHES_PER_TURN: usize = 8;
+/// This many completions in a turn count as a burst.
+const BURST: usize = 3;
 
 /// How a work request ended: an `ib_wc_status`.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -101,7 +104,9 @@ pub(crate) trait Handler: Send + Sync + 'static {
     fn capacity(&self, scratch: &mut Self::Scratch) -> usize;
 
     /// Handles a batch, oldest first.
-    fn completed(&self, scratch: &mut Self::Scratch, batch: &mut [WorkCompletion]);
+    ///
+    /// Returns whether its consumers are still busy with earlier ones, so that the next can wait.
+    fn completed(&self, scratch: &mut Self::Scratch, batch: &mut [WorkCompletion]) -> bool;
 
     /// The queue has overflowed or broken, and may have lost completions.
     fn failed(&self);
@@ -207,20 +212,19 @@ struct Polling<S> {
 ///
 /// # Invariants
 ///
-/// `raw` is set before the value is handed out. Only the work item uses `polling`.
+/// `raw` is set before the value is handed out. Only the poller's callback uses `polling`.
 #[pin_data(PinnedDrop)]
-#[repr(C)]
 pub(crate) struct CompletionQueue<H: Handler> {
-    #[pin]
-    work: Opaque<bindings::work_struct>,
-    /// Dropped before everything that its handlers use.
+    /// Dropped before everything that its handlers use, the poller included.
     raw: SetOnce<RawCq>,
+    #[pin]
+    poller: Poller,
     failed: Atomic<u32>,
     polling: KBox<UnsafeCell<Polling<H::Scratch>>>,
     handler: H,
 }
 
-// SAFETY: The handler and its scratch space are `Send`, and the work item is tied to no thread.
+// SAFETY: The handler and its scratch space are `Send`, and the poller is tied to no thread.
 unsafe impl<H: Handler> Send for CompletionQueue<H> {}
 // SAFETY: The handler is `Sync`, and by the invariant `polling` is not shared.
 unsafe impl<H: Handler> Sync for CompletionQueue<H> {}
@@ -244,12 +248,9 @@ impl<H: Handler> CompletionQueue<H> {
         // SAFETY: `UnsafeCell` is transparent.
         let polling = unsafe { KBox::from_raw(KBox::into_raw(polling).cast()) };
         let queue = Shared::pin_init(pin_init!(Self {
-            // SAFETY: `slot` is valid and pinned, the key is static, and the item is the first
-            // field of a `Self`, as `run` requires.
-            work <- Opaque::ffi_init(|slot| unsafe {
-                bindings::init_work(slot, Some(Self::run), static_lock_class!().as_ptr().cast())
-            }),
             raw: SetOnce::new(),
+            // SAFETY: It is the field that `run` expects, and dropping starts by stopping it.
+            poller <- unsafe { Poller::new(Self::run) },
             failed: Atomic::new(0),
             polling,
             handler,
@@ -289,65 +290,72 @@ impl<H: Handler> CompletionQueue<H> {
     ///
     /// `this` must be a `Self` whose queue has not been destroyed.
     unsafe extern "C" fn on_completion(_cq: *mut bindings::ib_cq, this: *mut c_void) {
-        // SAFETY: The work item comes first, and is either usable or disabled.
-        unsafe { bindings::queue_softirq_work(this.cast()) };
+        // SAFETY: The poller outlives the queue. No reference to the whole is made, since it may
+        // be in the middle of being dropped.
+        unsafe { &(*this.cast::<Self>()).poller }.schedule();
     }
 
     /// # Safety
     ///
     /// As for [`Self::on_completion`].
     unsafe extern "C" fn on_event(_event: *mut bindings::ib_event, this: *mut c_void) {
-        // SAFETY: Guaranteed by the caller. No reference to the whole is made, since it may be
-        // in the middle of being dropped.
+        // SAFETY: As there.
         unsafe {
-            (*this.cast::<Self>()).failed.store(1, Release);
-            bindings::queue_softirq_work(this.cast());
+            (*this.cast::<Self>()).failed.xchg(1, Full);
+            Self::on_completion(ptr::null_mut(), this);
         }
     }
 
     /// # Safety
     ///
-    /// Only the workqueue may call this, on the `work` of a `Self`.
-    unsafe extern "C" fn run(work: *mut bindings::work_struct) {
-        // SAFETY: The item is the first field, and dropping starts by waiting for it.
-        let this = unsafe { &*work.cast::<Self>() };
-        // SAFETY: A work item does not run twice at once.
-        let polling = unsafe { &mut *this.polling.get() };
-        if this.failed.load(Relaxed) != 0 && this.failed.xchg(0, Acquire) != 0 {
-            this.handler.failed();
-        }
-        if !this.poll(polling) {
-            // SAFETY: The item is valid, see above.
-            unsafe { bindings::queue_softirq_work(work) };
-        }
+    /// Only the `poller` of a `Self` may call this.
+    unsafe extern "C" fn run(softirq: *mut bindings::irq_poll, _budget: c_int) -> c_int {
+        // SAFETY: Guaranteed by the caller.
+        let this = unsafe { container_of!(softirq.cast::<Poller>(), Self, poller) };
+        let drain = || {
+            // SAFETY: Dropping starts by waiting for the turn, and no two drains overlap.
+            unsafe { (*this).drain(&mut *(*this).polling.get()) }
+        };
+        let rearm = || {
+            // SAFETY: Dropping starts by waiting for the turn.
+            let this = unsafe { &*this };
+            // An event that came during the drain could not schedule another turn.
+            this.raw.as_ref().is_some_and(RawCq::arm) || this.failed.fetch_add(0, Full) != 0
+        };
+        // SAFETY: This is the poller's callback, and ends here.
+        unsafe { Poller::turn(softirq, drain, rearm) }
     }
 
-    /// Handles completions for one turn. Returns whether the queue is empty and armed.
-    fn poll(&self, Polling { buffer, scratch }: &mut Polling<H::Scratch>) -> bool {
+    /// Handles completions for one turn. Returns how many, if that has emptied the queue.
+    #[inline]
+    fn drain(&self, Polling { buffer, scratch }: &mut Polling<H::Scratch>) -> Option<usize> {
+        if self.failed.load(Relaxed) != 0 && self.failed.xchg(0, Acquire) != 0 {
+            self.handler.failed();
+        }
         let Some(raw) = self.raw.as_ref() else {
-            return true;
+            return Some(0);
         };
-        for _ in 0..BATCHES_PER_TURN {
+        let mut handled = 0;
+        while handled < BUDGET {
             let wanted = self.handler.capacity(scratch).min(BATCH);
-            let Some(buffer @ [_, ..]) = buffer.get_mut(..wanted) else {
-                break;
-            };
-            let batch = raw.poll(buffer);
+            let batch = raw.poll(buffer.get_mut(..wanted).filter(|_| wanted != 0)?);
+            handled += batch.len();
             if !batch.is_empty() {
-                self.handler.completed(scratch, batch);
+                let can_wait = self.handler.completed(scratch, batch);
+                self.poller.expect_burst(can_wait || handled >= BURST);
             }
-            if batch.len() < wanted && !raw.arm() {
-                return true;
+            if batch.len() < wanted {
+                return Some(handled);
             }
         }
-        false
+        None
     }
 }
 
 #[pinned_drop]
 impl<H: Handler> PinnedDrop for CompletionQueue<H> {
     fn drop(self: Pin<&mut Self>) {
-        // SAFETY: The item is initialised. From here on, queueing it does nothing.
-        unsafe { bindings::disable_work_sync(self.work.get()) };
+        // SAFETY: This is the only call.
+        unsafe { self.poller.stop() };
     }
 }

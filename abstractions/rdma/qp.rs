@@ -126,7 +126,6 @@ impl Drop for RawQp {
 
 struct Events {
     failed: Atomic<u32>,
-    established: Atomic<u32>,
     waker: Waker,
 }
 
@@ -148,7 +147,6 @@ impl QueuePair {
     ) -> Result<Shared<Self>> {
         let events = Events {
             failed: Atomic::new(0),
-            established: Atomic::new(0),
             waker,
         };
         let events = KBox::pin(events, GFP_KERNEL_ACCOUNT)?;
@@ -170,11 +168,6 @@ impl QueuePair {
     /// Whether the device has reported, since the last call, that the queue pair failed.
     pub(crate) fn take_failure(&self) -> bool {
         self.events.failed.xchg(0, Acquire) != 0
-    }
-
-    /// Whether the device has reported, since the last call, data arriving before RTS.
-    pub(crate) fn take_established(&self) -> bool {
-        self.events.established.xchg(0, Acquire) != 0
     }
 
     /// Moves to the error state, in which every request completes as flushed. Sleeps.
@@ -201,7 +194,6 @@ impl QueuePair {
             bindings::IB_EVENT_QP_FATAL
             | bindings::IB_EVENT_QP_REQ_ERR
             | bindings::IB_EVENT_QP_ACCESS_ERR => events.failed.store(1, Release),
-            bindings::IB_EVENT_COMM_EST => events.established.store(1, Release),
             _ => return,
         }
         events.waker.wake();
