@@ -3,7 +3,7 @@
 //! What a test is told about where and how it runs.
 
 use super::{Group, Options, skip};
-use crate::fixture::{Channel, PATIENCE};
+use crate::fixture::{Channel, PATIENCE, filter::Filter};
 use fastrand::Rng;
 use rv::{Config, Peer, Port, raw};
 use std::{
@@ -112,8 +112,9 @@ impl<'a> Site<'a> {
             meeting: None,
         };
         raw::File::open().map_err(|errno| format!("cannot open /dev/rv: {errno}"))?;
-        site.ports()?;
+        let [facing, _] = site.ports()?;
         if two_nodes {
+            Filter::prepare(&facing);
             let other_guest = guest(if options.node == 1 { 2 } else { 1 });
             let peer = options.peer.unwrap_or(other_guest);
             let meeting = Meeting::new(addresses[0], peer, options.control_port);
