@@ -15,6 +15,12 @@ PACKAGES=$CACHE/linux-$SERIES-packages
 STOCK_RECIPE=1
 DEBUG_RECIPE=1
 
+# What KASAN instruments, besides modules: the code that is handed rv's memory.
+# With all of the kernel instrumented, an emulated guest is too slow for the selftests.
+SANITIZED='rust/% drivers/infiniband/% fs/eventpoll.o fs/select.o mm/gup.o mm/mmu_notifier.o'
+SANITIZED+=' kernel/irq_work.o kernel/sched/build_utility.o kernel/time/timer.o kernel/workqueue.o'
+SANITIZED+=' lib/interval_tree.o lib/irq_poll.o lib/list_debug.o lib/scatterlist.o lib/usercopy.o'
+
 # Prints the release and package version of the newest signed kernel whose
 # source is on offer. The newest source is often ahead of the newest image.
 newest_kernel() {
@@ -78,7 +84,7 @@ build_debug_kernel() {
 	if dropped=$(without_comments "$fragment" | grep -vxFf "$dir/build/.config"); then
 		die "Kconfig dropped: $dropped"
 	fi
-	"${make[@]}" vmlinux modules
+	"${make[@]}" "KASAN_SANITIZE=\$(if \$(filter $SANITIZED,\$@),,n)" vmlinux modules
 	cp "$dir/build/include/config/kernel.release" "$dir/release"
 	ln -s build/vmlinux "$dir/vmlinux"
 	mkdir "$dir/modules"
@@ -95,7 +101,7 @@ need_kernel() {
 		key=$STOCK_RECIPE$(package_versions rustc bindgen gcc)
 		;;
 	debug)
-		key=$DEBUG_RECIPE$(package_versions rustc bindgen clang)
+		key=$DEBUG_RECIPE$SANITIZED$(package_versions rustc bindgen clang)
 		key+=$(without_comments "$CHECKOUT/scripts/debug-kernel.config" | sort)
 		flags=(LLVM=1)
 		;;

@@ -28,8 +28,6 @@ add_kernel() {
 		nosoftlockup rcupdate.rcu_cpu_stall_timeout=120 no_timer_check cryptomgr.notests
 		"RV_NODE=$node" "${RV_KERNEL_OPTIONS:-}"
 	)
-	# The kernel crate's own unit tests would add minutes to the debug kernel's boot.
-	options=(kunit.enable=0 "${options[@]}")
 	# Instruction counts are to be those of a kernel as shipped.
 	[[ $ICOUNT ]] || options+=(mitigations=off)
 	qemu+=(-kernel "$KERNEL/vmlinux" -initrd "$INITRAMFS" -append "${options[*]}")

@@ -19,18 +19,25 @@ case_outage() {
 	expect_rv_writes "$job" $((size * (rounds - 1) / 2))
 }
 
+# dropped_by HOST
+dropped_by() {
+	on "$1" tc -s qdisc show dev eth0 root | sed -En 's/.*\(dropped ([0-9]+),.*/\1/p'
+}
+
 # loss:PERCENT
 # Retransmission usually hides this from rv, so no recovery is required.
 case_loss() {
 	local size=$((256 << 10)) rounds=4 job host dropped
+	local -A before
 	job=$(new_job)
-	trap 'on_both tc qdisc del dev eth0 root' EXIT
+	trap 'on_both tc qdisc change dev eth0 root netem loss 0%' EXIT
 	for host in n1 n2; do
-		on "$host" tc qdisc add dev eth0 root netem loss "$1%" seed "$((CASE_SEED * 2 + ${host#n}))"
+		before[$host]=$(dropped_by "$host")
+		on "$host" tc qdisc change dev eth0 root netem loss "$1%" seed "$((CASE_SEED * 2 + ${host#n}))"
 	done
 	pingpong "$job" "$size" "$rounds" PSM3_RDMA=1
 	for host in n1 n2; do
-		dropped=$(on "$host" tc -s qdisc show dev eth0 | sed -En 's/.*\(dropped ([0-9]+),.*/\1/p')
+		dropped=$(($(dropped_by "$host") - before[$host]))
 		echo "$host dropped $dropped packets"
 		((dropped > 0)) || fail "nothing was lost"
 	done

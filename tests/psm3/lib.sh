@@ -22,9 +22,11 @@ on_both() {
 	on n2 "$@"
 }
 
-# Emulated CPUs pay by the packet.
-use_jumbo_frames() {
-	on_both ip link set eth0 mtu 9000
+# Frames are jumbo, since emulated CPUs pay by the packet. The qdiscs that faults use come now
+# and stay: adding or removing one refuses packets, and rxe then loses its QP 1 for good.
+prepare_network() {
+	on_both 'ip link set eth0 mtu 9000 &&
+		tc qdisc replace dev eth0 root netem && tc qdisc replace dev eth0 ingress'
 }
 
 # Makes a directory of the same name in both guests, and prints the name.
