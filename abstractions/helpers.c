@@ -11,6 +11,7 @@
 #include <linux/memcontrol.h>
 #include <linux/mmu_notifier.h>
 #include <linux/random.h>
+#include <linux/rtnetlink.h>
 #include <linux/sched/mm.h>
 #include <linux/vmalloc.h>
 #include <rdma/ib_addr.h>

@@ -32,7 +32,7 @@ const CLOSE_POLL: Delta = Delta::from_millis(2);
 /// How often a lane that has been held up for too long looks for the reader to blame.
 const STALL_POLL: Delta = Delta::from_millis(200);
 /// How often a lane that owes a DREQ looks at its link, since a VLAN returns without an event.
-const LINK_POLL: Delta = Delta::from_millis(500);
+const LINK_POLL: Delta = Delta::from_millis(100);
 
 /// What a lane waits for after a run, besides being woken.
 pub(super) enum Progress {

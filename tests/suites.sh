@@ -121,7 +121,7 @@ soak_psm3_faults() {
 }
 
 soak_mpi() {
-	real_clients mpi netpipe hpcc netpipe-outage:silence
+	real_clients mpi netpipe hpcc netpipe-outage
 }
 
 soak_older_kernel() {

@@ -15,7 +15,7 @@ PSM3_SETTINGS=(
 )
 export JOB_KEY=0f0e0d0c-0b0a-0908-0706-050403020100
 # Far above what a run needs, even on a busy host.
-RUN_LIMIT=600
+RUN_LIMIT=${RUN_LIMIT:-600}
 
 on_both() {
 	on n1 "$@"
@@ -27,6 +27,19 @@ on_both() {
 prepare_network() {
 	on_both 'ip link set eth0 mtu 9000 &&
 		tc qdisc replace dev eth0 root netem && tc qdisc replace dev eth0 ingress'
+}
+
+# Adds rxe1 until the case ends. rxe refuses a VLAN, so it is on a macvlan, with a subnet of its own.
+add_second_rail() {
+	local node
+	trap 'on_both "rdma link del rxe1; ip link del rail1"' EXIT
+	for node in 1 2; do
+		# Or eth0 would answer ARP for the new address too.
+		on "n$node" "echo 1 >/proc/sys/net/ipv4/conf/all/arp_ignore &&
+			ip link add rail1 link eth0 up type macvlan &&
+			ip address add 198.51.100.$node/24 dev rail1 &&
+			rdma link add rxe1 type rxe netdev rail1"
+	done
 }
 
 # Makes a directory of the same name in both guests, and prints the name.
