@@ -35,7 +35,7 @@ test_no_user_mr() {
 }
 
 test_host() {
-	cargo_tests workspace_cargo test --workspace --no-fail-fast
+	cargo_tests test_tools --workspace --no-fail-fast
 }
 
 # selftests KERNEL ARGUMENT...
@@ -90,7 +90,7 @@ test_two_node_debug() {
 
 # The model checks with larger bounds. Only the property tests depend on the seed.
 soak_models() {
-	RV_SOAK=1 PROPTEST_RNG_SEED=$SEED cargo_tests workspace_cargo test -p rv-host-tests -- --show-output
+	RV_SOAK=1 PROPTEST_RNG_SEED=$SEED cargo_tests test_tools -p rv-host-tests -- --show-output
 }
 
 soak_campaigns() {

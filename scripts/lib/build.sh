@@ -3,7 +3,7 @@
 # Builds what is in this checkout. Runs in the build root.
 
 # Optimised, since guests are slow, but quick to compile. Changing the dev profile,
-# and not adding one, lets build scripts and macros be shared with `cargo test`.
+# and not adding one, lets build scripts and macros be shared with clippy.
 GUEST_PROFILE=(--config profile.dev.opt-level=1 --config profile.dev.debug=false)
 # shellcheck disable=SC2034 # For the caller.
 TOOLS=$OUT/cargo/debug
@@ -29,6 +29,11 @@ workspace_cargo() {
 
 build_tools() {
 	workspace_cargo build --workspace --bins "${GUEST_PROFILE[@]}"
+}
+
+# test_tools ARGUMENT...: in the guests' profile, so that no dependency is compiled twice.
+test_tools() {
+	workspace_cargo test "${GUEST_PROFILE[@]}" "$@"
 }
 
 lint_tools() {
