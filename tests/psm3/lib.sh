@@ -82,8 +82,9 @@ last_words() {
 	grep -av PSM3_IDENTIFY "$@" | tail -n 40
 }
 
+# A QP that rv keeps for registering memory is connected to itself, and receives nothing.
 connected_qps() {
-	rdma resource show qp | awk '/type RC .*state RTS/ && !/ rqpn 0 /'
+	rdma resource show qp | awk '/type RC .*state RTS/ && !/ rq-psn 0 /'
 }
 
 # Gathers the counters of a job's processes as lines of "HOST DEVICE NAME VALUE".
