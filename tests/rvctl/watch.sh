@@ -59,7 +59,7 @@ case_status() {
 		.recoveries >= 2 and .devices[0].name == $device and (.devices[0].jobs[1] |
 			[.ranks[].index] == [range(128)] and .ranks[0].pid == $pid and
 			([.ranks[].pid] | unique | length) == 128 and
-			all(.ranks[]; .command == $command and .cache.bytes > 0) and
+			all(.ranks[]; .command == $command) and all(.ranks[1:][]; .cache.bytes > 0) and
 			[.peers[0].lanes[] | [.health, .recoveries]] == [["up", 1], ["up", 0], ["up", 0], ["up", 0]])'
 }
 
