@@ -79,7 +79,9 @@ impl RawQp {
         };
         // SAFETY: The domain and the queue are valid and on one device. The caller answers for
         // the rest.
-        let raw = from_err_ptr(unsafe { bindings::ib_create_qp(pd.as_raw(), &mut attr) })?;
+        let raw = from_err_ptr(unsafe { bindings::ib_create_qp(pd.as_raw(), &mut attr) });
+        // That is what rxe says when it has no memory for a socket.
+        let raw = raw.map_err(|error| if error == ENFILE { ENOMEM } else { error })?;
         // INVARIANT: It has just been created.
         Ok(Self {
             raw,

@@ -1,9 +1,9 @@
 # SPDX-License-Identifier: GPL-2.0
 # Draws scale.svg from scale.tsv, in the current directory.
 
-set terminal svg size 960,580 dynamic font "sans-serif,13" background "white"
+set terminal svg size 960,620 dynamic font "sans-serif,13" background "white"
 set output "scale.svg"
-set multiplot layout 2,3 margins 0.07,0.98,0.15,0.93 spacing 0.08,0.17
+set multiplot layout 2,3 margins 0.07,0.97,0.18,0.93 spacing 0.08,0.17
 set logscale xy
 set grid linetype 1 linecolor "#e4e4e4"
 set border 3 linecolor "#808080"
@@ -28,7 +28,7 @@ do for [row = 1:2] {
 		set xtics (1, 4, 16, most[row])
 		set key off
 		if (row == 2 && column == 3) {
-			set key on at screen 0.5,0.03 center center horizontal maxrows 1 Left reverse
+			set key on at screen 0.5,0.045 center center vertical Left reverse
 		}
 		plot series using 2:($3 * scales[column]) with linespoints linestyle 1 title "rv", \
 			series using 2:($4 * scales[column]) with lines linestyle 2 \

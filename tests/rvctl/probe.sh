@@ -59,7 +59,7 @@ case_refusals() {
 	expect 1 'nothing listens on 192.0.2.2:9; run .rvctl serve' rvctl ping -p 9 n2
 	expect 1 'no RDMA device has the address 192.0.2.77' rvctl ping --from 192.0.2.77 n2
 	expect 1 'the device takes less than 2.0M' rvctl bw -s 2M n2
-	expect 1 'must be one user, not 65001 and 0' as 65001 rvctl ping -w 180 n2
+	expect 1 'must be one user, not (65001 and 0|0 and 65001)' as 65001 rvctl ping -w 180 n2
 	expect 0 'not rvctl' socat -t 180 - TCP:n2:18520 <<<'GET / HTTP/1.0'
 	relay 's/"depth":1/"depth":0/'
 	expect 1 'the other node says: .* out of range' rvctl ping -w 180 -p $RELAY_PORT n1

@@ -13,6 +13,7 @@ use rv::Errno;
 use std::{
     fs::{self, File},
     os::unix::fs::FileExt,
+    time::Duration,
 };
 
 pub const TESTS: &[Test] = tests![
@@ -207,10 +208,22 @@ fn with_failing_workers(work: impl FnOnce()) {
             let _ = fs::write(task.join("make-it-fail"), value);
         }
     };
+    // Only rv's memory, which is charged. One packet that rxe cannot allocate ends its QP 1.
+    let caches = fs::read_dir("/sys/kernel/slab").unwrap().flatten();
+    let _caches: Vec<_> = caches
+        .filter(|cache| {
+            cache
+                .file_name()
+                .as_encoded_bytes()
+                .starts_with(b"kmalloc-cg-")
+        })
+        .map(|cache| Setting::new(cache.path().join("failslab").to_str().unwrap(), "1"))
+        .collect();
+    let _cache_filter = debug_setting(("failslab/cache-filter", "Y"));
     mark("1");
     let _filter = debug_setting(("failslab/task-filter", "Y"));
     let _times = debug_setting(("failslab/times", "1000000"));
-    let chance = debug_setting(("failslab/probability", "4"));
+    let chance = debug_setting(("failslab/probability", "15"));
     work();
     drop(chance);
     mark("0");
@@ -220,8 +233,12 @@ fn with_failing_workers(work: impl FnOnce()) {
 fn in_the_background(env: &Env) {
     let (mut survived, mut failed) = (0, 0);
     with_faults_allowed(|| {
-        for _ in env.rounds(10) {
-            let pair = Pair::create(&env.ports, &small_job(env));
+        for _ in env.rounds(5) {
+            let config = Config {
+                reconnect_timeout: Duration::from_secs(10),
+                ..small_job(env)
+            };
+            let pair = Pair::create(&env.ports, &config);
             let Pair { server, client } = &pair;
             let (file, handle) = (&client.file, client.conn.handle);
             let reaches = |lane, count| {

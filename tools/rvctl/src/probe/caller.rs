@@ -168,7 +168,7 @@ fn call<T>(
         })?;
         let remote = link.accept(&control.receive()?, depth)?;
         control.send(&())?;
-        link.connect(&remote)?;
+        link.connect(control, &remote)?;
         let result = measure(&mut Session {
             control,
             link: &link,

@@ -87,10 +87,24 @@ impl Link {
         })
     }
 
-    pub fn connect(&self, remote: &Remote) -> Result<()> {
+    /// Waits for the connection, unless the other end gives up first.
+    pub fn connect(&self, control: &mut Control, remote: &Remote) -> Result<()> {
         remote.connection.connect()?;
         let (ours, theirs) = (nix::unistd::getuid().as_raw(), remote.uid);
-        let connected = remote.connection.wait_connected(self.timeout);
+        let start = Instant::now();
+        let connected = loop {
+            match remote.connection.wait_connected(NAP) {
+                Err(error) if error.errno() == Errno::ETIMEDOUT => {
+                    if control.has_news() {
+                        control.receive::<()>()?;
+                    } else if start.elapsed() < self.timeout {
+                        continue;
+                    }
+                    break Err(error);
+                }
+                result => break result,
+            }
+        };
         connected.map_err(|error| match error.errno() {
             // In user namespaces, IDs that look different may be the same to the module.
             _ if ours != theirs => {

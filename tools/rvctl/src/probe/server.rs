@@ -48,7 +48,7 @@ fn answer(control: &mut Control, meeting: &cli::Meeting) -> Result<u64> {
     let remote = link.accept(&request.offer, 1)?;
     control.send(&offer)?;
     control.receive::<()>()?;
-    link.connect(&remote)?;
+    link.connect(control, &remote)?;
 
     let mut writes = 0;
     while let Some((tag, len)) = link.next_arrival(control)? {
