@@ -8,11 +8,11 @@
 TEST_SUITES=(
 	rustfmt shellcheck clippy no-user-mr host make
 	selftests two-node rvctl psm3 mpi
-	selftests-debug two-node-debug
+	selftests-debug
 )
 # shellcheck disable=SC2034 # scripts/soak reads it.
 SOAK_SUITES=(
-	models campaigns campaigns-debug fuzz-debug
+	models campaigns slow-debug two-node-debug campaigns-debug fuzz-debug
 	psm3-modes psm3-jobs psm3-faults mpi
 	older-kernel packages in-tree clone vm
 )
@@ -80,12 +80,16 @@ test_mpi() {
 	real_clients mpi netpipe:262144
 }
 
-test_selftests_debug() {
-	selftests debug --group basic,disruptive,debug
-}
+# These start many programs or make thousands of writes, which takes minutes on an emulated
+# debug kernel. `make soak` runs them there.
+SLOW_ON_DEBUG=(
+	addresses. allocation_failures.in_create credits.overloaded credits.window data.largest
+	extremes.every_field in_flight. limits. link. module. negotiation. observing. slow_readers.
+	strangers. teardown.close teardown.device teardown.reloading
+)
 
-test_two_node_debug() {
-	two_node_selftests debug
+test_selftests_debug() {
+	selftests debug --group basic,disruptive,debug --times "${SLOW_ON_DEBUG[@]/#/--exclude=}"
 }
 
 # The model checks with larger bounds. Only the property tests depend on the seed.
@@ -96,6 +100,14 @@ soak_models() {
 soak_campaigns() {
 	selftests stock --group basic,disruptive --soak 20 --seed "$SEED"
 	two_node_selftests stock --soak 20 --seed "$SEED"
+}
+
+soak_slow_debug() {
+	selftests debug --group basic,disruptive,debug --seed "$SEED" "${SLOW_ON_DEBUG[@]}"
+}
+
+soak_two_node_debug() {
+	two_node_selftests debug --seed "$SEED"
 }
 
 # A hundred reloads and the limits take too long here, and the fuzzer has a suite of its own.
