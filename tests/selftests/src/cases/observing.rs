@@ -73,8 +73,12 @@ fn a_recovery_is_traced(env: &Env) {
         "rv_cm_send: message=RTU".into(),
     ];
     trace.assert_has(&story.map(|words: String| format!("{lane} {words}")));
-    trace.assert_has(&[format!("rv_send_done: {lane} status=REM_ACCESS_ERR")]);
-    trace.assert_has(&["rv_cm_send: message=DREQ", "rv_cm_receive: message=REQ"]);
+    // The peer's DREQ can overtake its NAK.
+    let done = trace.assert_has(&[format!("rv_send_done: {lane}")]);
+    let causes = ["status=REM_ACCESS_ERR", "status=WR_FLUSH_ERR"];
+    assert!(causes.iter().any(|cause| done.contains(cause)), "{done}");
+    trace.assert_has(&["rv_cm_send: message=DREQ"]);
+    trace.assert_has(&["rv_cm_receive: message=REQ"]);
     let fault = trace.assert_has(&[format!("{lane} to=disconnecting")]);
     assert!(!fault.ends_with("cause="), "{fault}");
 }

@@ -49,10 +49,13 @@ fn each_kind_of_bad_destination(env: &Env) {
         server.target(&unwritable),
     ] {
         let posted = client.post(client.write(target, 100, 7));
+        let event = client.next_event();
+        // The peer's DREQ can overtake its NAK.
+        let causes = [Status::REMOTE_ACCESS_ERROR, Status::FLUSHED];
+        assert!(causes.contains(&Status(event.status)), "{event:?}");
         assert_fields!(
-            client.next_event(),
+            event,
             kind: RV_WC_RDMA_WRITE,
-            status: Status::REMOTE_ACCESS_ERROR.0,
             wr_id: 7,
             len: 100,
             conn_handle: client.conn.conn_handle,
