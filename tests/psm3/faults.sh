@@ -6,14 +6,14 @@
 # The fault strikes VICTIM's interface while SENDER is inside a message. The
 # addresses fix which end of a lane listens, so the two senders cover both roles.
 case_outage() {
-	local kind=$1 sender=$2 victim=$3 size=$((8 << 20)) rounds=2 job direction=rx fault nic=rxe0
+	local kind=$1 sender=$2 victim=$3 size=$((8 << 20)) rounds=2 job event=receive fault nic=rxe0
 	job=$(new_job)
-	[[ $sender != "$victim" ]] || direction=tx
+	[[ $sender != "$victim" ]] || event=post
 	if [[ $kind == link-down ]]; then
 		add_second_rail
 		nic=rxe1
 	fi
-	on "$victim" tests/psm3/outage "$kind" "$OUTAGE_SECONDS" "$direction" "$(into_second_message "$size")" &
+	on "$victim" tests/psm3/outage "$kind" "$OUTAGE_SECONDS" "$event" "$CASE_SEED" &
 	fault=$!
 	pingpong "$job" "$size" "$rounds" PSM3_RDMA=1 PSM3_NIC=$nic
 	wait "$fault"

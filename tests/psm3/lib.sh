@@ -138,9 +138,3 @@ expect_rv_writes() {
 	expect_both "$1" event.send_write_bytes -ge "$2"
 	expect_both "$1" event.recv_write_bytes -ge "$2"
 }
-
-# A count of bytes that ends early in the second message of size $1. It varies with the seed.
-into_second_message() {
-	RANDOM=$CASE_SEED
-	echo $(($1 + $1 / 8 + RANDOM * ($1 / 4 / 32768)))
-}
