@@ -15,7 +15,6 @@ pub(super) fn device_limit(limit: impl TryInto<u32>) -> u32 {
 }
 
 /// `EOPNOTSUPP`, for which 7.2 has no constant.
-#[cfg(CONFIG_INFINIBAND_RV_USER_MR)]
 pub(crate) fn not_supported() -> kernel::error::Error {
     kernel::error::Error::from_errno(-(kernel::bindings::EOPNOTSUPP as i32))
 }

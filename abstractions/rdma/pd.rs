@@ -5,7 +5,7 @@
 //! C header: `include/rdma/ib_verbs.h`
 
 use super::device::Device;
-use crate::abstractions::{bindings, shared::Shared};
+use crate::abstractions::{bindings, compat::not_supported, shared::Shared};
 use kernel::{error::from_err_ptr, prelude::*};
 
 /// A kernel protection domain, in which peers can reach only what is registered.
@@ -27,7 +27,7 @@ impl ProtectionDomain {
     /// Allocates a domain. `EOPNOTSUPP` if there is a [`Device::kernel_domain_obstacle`].
     pub(crate) fn new(device: &Device) -> Result<Shared<Self>> {
         if device.kernel_domain_obstacle().is_some() {
-            return Err(Error::from_errno(-(kernel::bindings::EOPNOTSUPP as c_int)));
+            return Err(not_supported());
         }
         // SAFETY: The device is valid.
         let raw = from_err_ptr(unsafe { bindings::ib_alloc_pd(device.as_raw()) })?;
