@@ -28,7 +28,7 @@ add_kernel() {
 		nosoftlockup rcupdate.rcu_cpu_stall_timeout=120 no_timer_check cryptomgr.notests
 		"RV_NODE=$node" "${RV_KERNEL_OPTIONS:-}"
 	)
-	# Emulated CPUs on a busy host can hang in early boot, where they spin in step with each
+	# Emulated CPUs on a busy host can hang in early boot, probably while they wait for each
 	# other. So one boots alone, the supervisor adds the rest, and their clocks are not compared.
 	[[ $ICOUNT ]] || options+=(maxcpus=1 tsc=reliable)
 	# Instruction counts are to be those of a kernel as shipped.
