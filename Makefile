@@ -34,7 +34,7 @@ demo:
 	@scripts/vm --nodes 2 -- tests/psm3/demo
 
 demo-mpi:
-	@scripts/vm --nodes 2 -- tests/mpi/run netpipe hpcc
+	@scripts/vm --nodes 2 --cpus 1 -- tests/mpi/run netpipe hpcc
 
 test:
 	@scripts/test $(SUITES)

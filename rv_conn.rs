@@ -19,8 +19,8 @@ pub(crate) use cause::Cause;
 pub(crate) use directory::{Directory, Listing};
 pub(crate) use endpoint::{Endpoint, Settings};
 pub(crate) use peer::{GlobalRoute, Peer, PeerId};
-pub(crate) use record::Totals;
-pub(crate) use status::History;
+pub(crate) use record::History;
+pub(crate) use status::Totals;
 pub(crate) use wire::JobKey;
 
 use crate::{

@@ -97,14 +97,14 @@ impl Adapter {
                 if (endpoint.settings, endpoint.address.gid()) != (settings, gid) {
                     return Err(EBUSY);
                 }
-                if !rv_job::is_callers(&endpoint.address) {
+                if !rv_job::is_in_callers_namespace(&endpoint.address) {
                     return Err(ENOENT);
                 }
                 job.clone()
             }
             None => {
                 let address = Address::at(&this.device, id.port.into(), id.gid_index)?;
-                if address.gid() != gid || !rv_job::is_callers(&address) {
+                if address.gid() != gid || !rv_job::is_in_callers_namespace(&address) {
                     return Err(ENOENT);
                 }
                 let job = Job::new(

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! `/dev/rv`. `docs/abi.md` describes each command, and the order in which errors are found.
+//! `/dev/rv`. `docs/abi.md` describes each command.
 
 mod attach;
 mod attachment;

@@ -231,7 +231,7 @@ impl Job {
 /// Whether the caller's network namespace may use `address`.
 ///
 /// In the RDMA core's default mode every namespace sees every device, so the GID decides.
-pub(crate) fn is_callers(address: &Address) -> bool {
+pub(crate) fn is_in_callers_namespace(address: &Address) -> bool {
     let interface = address.interface();
     interface.is_none_or(|interface| interface.namespace == NetNamespace::current())
 }

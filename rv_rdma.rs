@@ -6,15 +6,20 @@
 //! spare.
 
 mod channel;
+mod counters;
 mod cq_pool;
 mod credits;
 mod dispatch;
+mod grace;
 mod router;
+mod size;
 mod vectors;
 
-pub(crate) use channel::{Channel, Fault, Size};
+pub(crate) use channel::{Channel, Fault};
 pub(crate) use cq_pool::{CqPool, Seat};
+pub(crate) use grace::Grace;
 pub(crate) use router::Router;
+pub(crate) use size::Size;
 pub(crate) use vectors::Vectors;
 
 use crate::{

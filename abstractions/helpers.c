@@ -181,6 +181,11 @@ struct net *rv_helper_current_net(void)
 	return current->nsproxy ? current->nsproxy->net_ns : &init_net;
 }
 
+void rv_helper_synchronize_rcu_tasks(void)
+{
+	synchronize_rcu_tasks();
+}
+
 struct net *rv_helper_dev_net_rcu(const struct net_device *ndev)
 {
 	return dev_net_rcu(ndev);

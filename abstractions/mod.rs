@@ -5,8 +5,8 @@
 //! # Dropping and sleeping
 //!
 //! Most RDMA objects sleep when they are destroyed, and each type says whether it does. Whatever
-//! softirq code or a spinlock's holder can let go of is behind a [`shared::Shared`], whose drop
-//! never sleeps.
+//! softirq code can let go of is behind a [`shared::Shared`], whose drop never sleeps. Any other
+//! such value that a spinlock guards must be taken out, and dropped after the unlock.
 
 #![allow(unsafe_code)]
 

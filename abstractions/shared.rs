@@ -63,6 +63,9 @@ impl Drop for Runtime {
         // functions that have yet to return.
         unsafe { bindings::destroy_workqueue(workqueue()) };
         WORKQUEUE.store(0, Release);
+        // SAFETY: This may sleep. It waits for callbacks that were preempted on their way in or
+        // out, where they own nothing.
+        unsafe { bindings::synchronize_rcu_tasks() };
     }
 }
 

@@ -17,10 +17,10 @@ use crate::{
         shared::Shared,
         trace::LaneId,
     },
-    rv_clock::{now, Grace},
+    rv_clock::now,
     rv_log::limited,
     rv_quota::{Charge, Resource},
-    rv_rdma::{Channel, CqPool, Fault, Seat},
+    rv_rdma::{Channel, CqPool, Fault, Grace, Seat},
 };
 use core::mem::take;
 use kernel::{prelude::*, sync::SpinLock, time::Delta};

@@ -2,24 +2,46 @@
 
 //! What can be seen of a lane from outside: its state, its last trouble, and its counters.
 
-use super::{
-    machine::State,
-    wire::{Agreement, Role},
-    Cause, History, PeerId,
-};
+use super::{machine::State, wire::Agreement, Cause, PeerId};
 use crate::{
-    abstractions::{
-        trace::LaneId,
-        uapi::{self, rv_conn_get_stats_params_out as Stats},
-    },
+    abstractions::{trace::LaneId, uapi::rv_conn_get_stats_params_out as Stats},
     rv_clock::now,
-    rv_rdma::Channel,
 };
 use kernel::{
     prelude::*,
-    sync::{new_spinlock, Arc, SpinLock},
+    sync::{
+        atomic::{Atomic, Relaxed},
+        new_spinlock, Arc, SpinLock,
+    },
     time::Delta,
 };
+
+static RECOVERIES: Atomic<u64> = Atomic::new(0);
+static FAILURES: Atomic<u64> = Atomic::new(0);
+
+/// What has happened to all lanes since the module was loaded.
+pub(crate) struct History {
+    pub(crate) recoveries: u64,
+    pub(crate) failures: u64,
+}
+
+impl History {
+    /// The counts now.
+    pub(crate) fn so_far() -> Self {
+        Self {
+            recoveries: RECOVERIES.load(Relaxed),
+            failures: FAILURES.load(Relaxed),
+        }
+    }
+
+    fn count_recovery() {
+        RECOVERIES.add(1, Relaxed);
+    }
+
+    pub(super) fn count_failure() {
+        FAILURES.add(1, Relaxed);
+    }
+}
 
 /// Picks one of a lane's counters.
 pub(super) type Counter = fn(&mut Stats) -> &mut u32;
@@ -155,53 +177,4 @@ fn name_of(state: State) -> &'static CStr {
 /// Counts something that a peer can repeat without end.
 fn bump(counter: &mut u32) {
     *counter = counter.wrapping_add(1);
-}
-
-/// The answer to CONN_GET_STATS, as lanes are added to it.
-pub(crate) struct Totals(pub(crate) Stats);
-
-impl Totals {
-    /// The totals of no lanes.
-    pub(crate) fn new(index: u8) -> Self {
-        Self(Stats {
-            index,
-            flags: uapi::RV_CONN_STAT_FLAG_WAS_CONNECTED as u8,
-            ..Default::default()
-        })
-    }
-
-    pub(super) fn add(&mut self, role: Role, record: &Record, channel: &Channel) {
-        let (mut lane, was_connected) = {
-            let facts = record.lock();
-            (facts.stats, facts.was_connected)
-        };
-        channel.report(&mut lane);
-        lane.num_conn = 1;
-
-        let total = &mut self.0;
-        total.flags |= match role {
-            Role::Server => uapi::RV_CONN_STAT_FLAG_SERVER,
-            Role::Client => uapi::RV_CONN_STAT_FLAG_CLIENT,
-        } as u8;
-        if !was_connected {
-            total.flags &= !(uapi::RV_CONN_STAT_FLAG_WAS_CONNECTED as u8);
-        }
-        macro_rules! combine {
-            ($how:ident: $($field:ident)*) => { $(total.$field = total.$field.$how(lane.$field);)* };
-        }
-        combine! { wrapping_add:
-            num_conn req_error req_recv rep_error rep_recv rtu_recv established dreq_error dreq_recv
-            drep_recv timewait mra_recv rej_recv lap_error lap_recv apr_recv unexp_event
-            req_sent rep_sent rtu_sent rej_sent dreq_sent drep_sent
-            resolve resolve_fail conn_recovery reresolve reresolve_fail
-            post_write post_write_fail post_write_bytes outstand_send_write send_write_cqe
-            send_write_cqe_fail recv_write_cqe recv_write_bytes recv_cqe_fail
-            post_hb post_hb_fail send_hb_cqe send_hb_cqe_fail recv_hb_cqe
-        }
-        combine! { max:
-            wait_time resolve_time connect_time connected_time
-            rewait_time reresolve_time reconnect_time
-            max_rewait_time max_reresolve_time max_reconnect_time
-        }
-    }
 }

@@ -5,11 +5,11 @@
 use super::{handles::Handles, node::FileId};
 use crate::{
     abstractions::{actor::Actor, process::Identity, shared::Shared},
-    rv_clock::{now, Grace},
+    rv_clock::now,
     rv_device::Member,
     rv_job::Job,
     rv_mr_cache::{Backend, Cache},
-    rv_rdma::Sender,
+    rv_rdma::{Grace, Sender},
     rv_ring::Ring,
 };
 use kernel::{

@@ -119,7 +119,8 @@ impl View {
     /// Containers often share a user ID, so a job's address must be the caller's too.
     fn shows_job(self, job: &Job) -> bool {
         self.shows_user(job.id().uid)
-            && (matches!(self, Self::All) || rv_job::is_callers(&job.endpoint().address))
+            && (matches!(self, Self::All)
+                || rv_job::is_in_callers_namespace(&job.endpoint().address))
     }
 }
 

@@ -3,9 +3,10 @@
 //! The part of a lane that posts and completions share: its queues, credits and counters.
 
 use super::{
-    credits::{self, Receives, SendCredits},
+    counters::Counters,
+    credits::{Receives, SendCredits},
     dispatch::{Outbox, SentWrite},
-    Sender, Write,
+    Sender, Size, Write,
 };
 use crate::{
     abstractions::{
@@ -13,8 +14,6 @@ use crate::{
         lock::{new_spinlock_bh, SpinLockBh},
         rdma::{
             cq::{Status, WorkCompletion},
-            device::Limits,
-            qp::Depth,
             work_queues::{self, Request, WorkQueues},
         },
         shared::Shared,
@@ -25,59 +24,6 @@ use crate::{
     rv_ring::Backlog,
 };
 use kernel::{prelude::*, sync::Arc};
-
-/// Sends that are not writes: one heartbeat and one grant.
-const CONTROL_SENDS: u32 = 2;
-const MOST_SENDS: u32 = 1 << 14;
-/// Receives are reposted as they are used, so few are needed. The most is a power of two less
-/// the entry that some drivers keep empty.
-const FEWEST_RECEIVES: u32 = 64;
-const MOST_RECEIVES: u32 = 255;
-
-/// How much a lane holds.
-#[derive(Clone, Copy)]
-pub(crate) struct Size {
-    writes: u32,
-    receives: u16,
-}
-
-impl Size {
-    /// The size for `writes` in flight, or for as many as the device allows.
-    pub(crate) fn new(writes: u32, limits: Limits) -> Self {
-        let per_queue = limits.queue_depth.min(limits.cq_entries / 2);
-        let most_writes = per_queue.min(MOST_SENDS).saturating_sub(CONTROL_SENDS);
-        let writes = writes.min(most_writes).max(1);
-        // Half as many again cover the writes whose grant is still on its way.
-        let receives = writes + writes / 2 + u32::from(credits::RESERVE);
-        let receives = receives.clamp(FEWEST_RECEIVES, MOST_RECEIVES);
-        Self {
-            writes,
-            receives: receives.min(per_queue) as u16,
-        }
-    }
-
-    /// The most writes in flight.
-    pub(crate) fn writes(self) -> u32 {
-        self.writes
-    }
-
-    /// The credits that a peer starts with.
-    pub(crate) fn credit_window(self) -> u16 {
-        credits::window(self.receives)
-    }
-
-    /// The most completions that can be waiting.
-    pub(crate) fn completions(self) -> u32 {
-        self.depth().sends + self.depth().receives
-    }
-
-    pub(super) fn depth(self) -> Depth {
-        Depth {
-            sends: self.writes + CONTROL_SENDS,
-            receives: self.receives.into(),
-        }
-    }
-}
 
 /// Why a lane's QP is of no more use.
 #[derive(Clone, Copy)]
@@ -102,31 +48,14 @@ pub(super) enum Refusal {
 }
 
 /// What a send in flight is for.
-pub(super) enum Send {
+pub(super) enum Purpose {
     Write(SentWrite),
     Heartbeat,
     Grant,
 }
 
-#[derive(Default)]
-struct Counters {
-    writes_posted: u64,
-    writes_refused: u64,
-    bytes_posted: u64,
-    writes_done: u64,
-    writes_failed: u64,
-    writes_received: u64,
-    bytes_received: u64,
-    receives_failed: u64,
-    heartbeats_posted: u64,
-    heartbeats_refused: u64,
-    heartbeats_done: u64,
-    heartbeats_failed: u64,
-    heartbeats_received: u64,
-}
-
 struct State {
-    queues: Option<WorkQueues<Send>>,
+    queues: Option<WorkQueues<Purpose>>,
     /// `None` while the lane is open.
     refusal: Option<Refusal>,
     conn_count: u32,
@@ -225,7 +154,7 @@ impl Channel {
                 remote_address: write.remote_address,
                 remote_key: write.remote_key,
                 immediate: write.immediate,
-                context: Send::Write(SentWrite {
+                context: Purpose::Write(SentWrite {
                     sender: sender.clone(),
                     wr_id: write.wr_id,
                     entry,
@@ -291,7 +220,7 @@ impl Channel {
         };
         if result.is_ok() && state.refusal.is_none() {
             if let Some(limit) = receives.take_grant() {
-                result = queues.post_empty_send(Some(limit), Send::Grant);
+                result = queues.post_empty_send(Some(limit), Purpose::Grant);
             }
         }
         if let Err(error) = result {
@@ -318,8 +247,8 @@ impl Channel {
     /// Fails the QP if it has writes of `sender`, which is the only way to get them back.
     pub(crate) fn abandon_writes_of(&self, sender: &Shared<Sender>) {
         let state = &mut *self.state.lock();
-        let is_theirs = |send: &Send| match send {
-            Send::Write(write) => Shared::ptr_eq(&write.sender, sender),
+        let is_theirs = |send: &Purpose| match send {
+            Purpose::Write(write) => Shared::ptr_eq(&write.sender, sender),
             _ => false,
         };
         if state.queues.iter().any(|q| q.in_flight().any(is_theirs)) {
@@ -344,21 +273,8 @@ impl Channel {
     /// Fills in the counters of the data path.
     pub(crate) fn report(&self, stats: &mut rv_conn_get_stats_params_out) {
         let state = self.state.lock();
-        let counters = &state.counters;
-        stats.post_write = counters.writes_posted;
-        stats.post_write_fail = counters.writes_refused;
-        stats.post_write_bytes = counters.bytes_posted;
+        state.counters.report(stats);
         stats.outstand_send_write = self.size.writes - state.room;
-        stats.send_write_cqe = counters.writes_done;
-        stats.send_write_cqe_fail = counters.writes_failed;
-        stats.recv_write_cqe = counters.writes_received;
-        stats.recv_write_bytes = counters.bytes_received;
-        stats.recv_cqe_fail = counters.receives_failed;
-        stats.post_hb = counters.heartbeats_posted;
-        stats.post_hb_fail = counters.heartbeats_refused;
-        stats.send_hb_cqe = counters.heartbeats_done;
-        stats.send_hb_cqe_fail = counters.heartbeats_failed;
-        stats.recv_hb_cqe = counters.heartbeats_received;
     }
 }
 
@@ -373,7 +289,7 @@ impl Channel {
     }
 
     /// Takes fresh queues. It must have none.
-    pub(super) fn install(&self, queues: WorkQueues<Send>) {
+    pub(super) fn install(&self, queues: WorkQueues<Purpose>) {
         let mut state = self.state.lock();
         let replaced = state.queues.replace(queues);
         state.draining = false;
@@ -412,7 +328,7 @@ impl Channel {
         let Some(queues) = state.queues.as_mut().filter(|_| is_due) else {
             return;
         };
-        match queues.post_empty_send(None, Send::Heartbeat) {
+        match queues.post_empty_send(None, Purpose::Heartbeat) {
             Ok(()) => {
                 state.heartbeat_in_flight = true;
                 state.counters.heartbeats_posted += 1;
@@ -490,32 +406,32 @@ impl State {
 
     /// Books the end of a send, and returns it if it was a write.
     #[inline]
-    fn retire_send(&mut self, send: Send, status: Status) -> Option<SentWrite> {
+    fn retire_send(&mut self, send: Purpose, status: Status) -> Option<SentWrite> {
         let counters = &mut self.counters;
         let count = |done: &mut u64, failed: &mut u64| match status {
             Status::SUCCESS => *done += 1,
             _ => *failed += 1,
         };
         match send {
-            Send::Write(write) => {
+            Purpose::Write(write) => {
                 count(&mut counters.writes_done, &mut counters.writes_failed);
                 self.room += 1;
                 return Some(write);
             }
-            Send::Heartbeat => {
+            Purpose::Heartbeat => {
                 count(
                     &mut counters.heartbeats_done,
                     &mut counters.heartbeats_failed,
                 );
                 self.heartbeat_in_flight = false;
             }
-            Send::Grant => self.receives.iter_mut().for_each(Receives::on_grant_sent),
+            Purpose::Grant => self.receives.iter_mut().for_each(Receives::on_grant_sent),
         }
         None
     }
 
     #[inline]
-    fn sent(&mut self, id: &LaneId, send: Send, status: Status, tag: u16, outbox: &mut Outbox) {
+    fn sent(&mut self, id: &LaneId, send: Purpose, status: Status, tag: u16, outbox: &mut Outbox) {
         if let Some(write) = self.retire_send(send, status) {
             id.trace_send_done(write.wr_id, write.len, status);
             outbox.push_sent(tag, write, status);

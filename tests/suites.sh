@@ -7,7 +7,7 @@
 # shellcheck disable=SC2034 # scripts/test reads it.
 TEST_SUITES=(
 	rustfmt shellcheck clippy no-user-mr host make
-	selftests two-node rvctl psm3 mpi
+	selftests numa two-node rvctl psm3 mpi
 	selftests-debug
 )
 # shellcheck disable=SC2034 # scripts/soak reads it.
@@ -51,9 +51,9 @@ two_node_selftests() {
 		bash rv-selftests --group two-node "${@:2}"
 }
 
-# real_clients psm3|mpi CASE...
+# real_clients psm3|mpi CASE...: ranks poll, so more CPUs than the host has only slow them.
 real_clients() {
-	ktap scripts/vm --nodes 2 -- env "SEED=${SEED:-0}" "tests/$1/run" "${@:2}"
+	ktap scripts/vm --nodes 2 --cpus $(($(nproc) < 4 ? 1 : 2)) -- env "SEED=${SEED:-0}" "tests/$1/run" "${@:2}"
 }
 
 test_make() {
@@ -62,6 +62,10 @@ test_make() {
 
 test_selftests() {
 	selftests stock --group basic,disruptive
+}
+
+test_numa() {
+	ktap scripts/vm --cpus 4 --numa -- rv-selftests --group numa
 }
 
 test_two_node() {

@@ -133,13 +133,13 @@ impl Address {
 
     /// Whether a packet could leave now. It knows of a link going down before the port's event.
     pub(crate) fn can_send(&self) -> bool {
-        // A software device needs routes and a qdisc, which change under the RTNL, and later than
-        // the port's state does.
         // SAFETY: It may be called at any time.
-        if self.device.copies_in_software() && unsafe { bindings::rtnl_is_locked() } != 0 {
-            return false;
-        }
-        self.is_usable() && (!self.is_roce() || self.entry().is_ok_and(|entry| entry.has_link()))
+        let is_changing = || unsafe { bindings::rtnl_is_locked() } != 0;
+        self.is_usable()
+            && (!self.is_roce() || self.entry().is_ok_and(|entry| entry.has_link()))
+            // A software device needs routes and a qdisc, which change under the RTNL, and later
+            // than the port's state does. So this comes last.
+            && !(self.device.copies_in_software() && is_changing())
     }
 
     pub(super) fn gid_type(&self) -> bindings::ib_gid_type {

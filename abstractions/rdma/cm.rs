@@ -323,8 +323,9 @@ impl<H: Handler> ConnectionId<H> {
             // Either `drop` sees this, or the load below sees that `drop` has begun.
             UNHELD_CALLS.fetch_add(1, Full);
         }
-        // SAFETY: The CM holds the ID or, in an unheld call, has just read it too, trusting to the
-        // grace period before it is freed. `drop` waits for whoever finds a handler.
+        // SAFETY: The CM's callbacks are given a valid ID, and `drop` waits for whoever finds a
+        // handler. Until an unheld call is counted, only the CM could keep the ID from being
+        // freed; docs/hardware.md has that race of its own.
         let handler = unsafe { (context_of(id).load(Relaxed) as *const H).as_ref() };
         // SAFETY: Each arm reads the union member, and the size of private data, that belongs to
         // its kind of message.
@@ -368,13 +369,13 @@ impl<H: Handler> ConnectionId<H> {
 
 impl<H: Handler> Drop for ConnectionId<H> {
     fn drop(&mut self) {
-        // SAFETY: By the invariant it is ours. This waits for its callbacks, but for unheld ones.
-        unsafe {
-            context_of(self.raw).xchg(0, Full);
-            bindings::ib_destroy_cm_id(self.raw);
-        }
+        // SAFETY: By the invariant it is ours, and so valid.
+        unsafe { context_of(self.raw) }.xchg(0, Full);
+        // A call that is counted later finds no handler.
         while UNHELD_CALLS.load(Acquire) != 0 {
             fsleep(Delta::from_micros(50));
         }
+        // SAFETY: It is ours, and is not used again. This waits for the other callbacks.
+        unsafe { bindings::ib_destroy_cm_id(self.raw) };
     }
 }

@@ -11,10 +11,10 @@ TOOLS=$OUT/cargo/debug
 export CARGO_TARGET_DIR=$OUT/cargo
 
 # build_module [MAKE ARGUMENT...]: builds against KERNEL, and sets MODULE.
-# Clippy has its own output, or each run would undo the other's.
+# Each set of arguments has its own output, or one build would undo another.
 build_module() {
 	local output=$OUT/module-${KERNEL##*/}
-	[[ $* != *CLIPPY=1* ]] || output+=-clippy
+	(($# == 0)) || output+=-$(digest <<<"$*")
 	mkdir -p "$output"
 	# shellcheck disable=SC2034 # For the caller.
 	MODULE=$output/rv.ko

@@ -62,6 +62,16 @@ need_initramfs() {
 	INITRAMFS=$dir/initramfs
 }
 
+build_test_modules() {
+	"${KERNEL_MAKE[@]}" M="$CHECKOUT/tests/kselftest/test_modules" MO="$1" modules
+}
+
+# Sets TEST_MODULES to the directory of the selftests' own modules for KERNEL.
+need_test_modules() {
+	TEST_MODULES=$KERNEL/test-modules-$(cat "$CHECKOUT"/tests/kselftest/test_modules/* | digest)
+	cached "$TEST_MODULES" "building the test modules" build_test_modules
+}
+
 # quietly COMMAND...: shows the output only if COMMAND fails.
 quietly() {
 	local log
@@ -75,6 +85,7 @@ need_guest_files() {
 	RELEASE=$(<"$KERNEL/release")
 	need_libfabric
 	need_initramfs
+	need_test_modules
 	quietly build_module || die "the module does not build"
 	quietly build_tools || die "the tools do not build"
 	need_module_index

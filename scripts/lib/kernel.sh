@@ -84,7 +84,8 @@ build_debug_kernel() {
 	if dropped=$(without_comments "$fragment" | grep -vxFf "$dir/build/.config"); then
 		die "Kconfig dropped: $dropped"
 	fi
-	"${make[@]}" "KASAN_SANITIZE=\$(if \$(filter $SANITIZED,\$@),,n)" vmlinux modules
+	# Looking for warnings takes a tenth of the time. Modules are built with them.
+	"${make[@]}" KCFLAGS=-w "KASAN_SANITIZE=\$(if \$(filter $SANITIZED,\$@),,n)" vmlinux modules
 	cp "$dir/build/include/config/kernel.release" "$dir/release"
 	ln -s build/vmlinux "$dir/vmlinux"
 	mkdir "$dir/modules"

@@ -8,6 +8,14 @@ kvm_works() {
 	[[ -z ${RV_NO_KVM:-} && -w /dev/kvm ]] && grep -qwE 'vmx|svm' /proc/cpuinfo
 }
 
+# The second node has half of the CPUs, and no memory of its own.
+add_numa_nodes() {
+	qemu+=(
+		-smp "sockets=$CPUS" -object "memory-backend-ram,id=memory,size=${RV_VM_MEMORY:-2G}"
+		-numa "node,memdev=memory,cpus=0-$((CPUS / 2 - 1))" -numa "node,cpus=$((CPUS / 2))-$((CPUS - 1))"
+	)
+}
+
 add_processor() {
 	if [[ $ICOUNT ]]; then
 		qemu+=(-accel tcg -cpu max -icount 'shift=0,sleep=off')
@@ -17,6 +25,7 @@ add_processor() {
 		qemu+=(-accel tcg -cpu 'max,la57=off')
 	fi
 	qemu+=(-smp "$CPUS" -m "${RV_VM_MEMORY:-2G}")
+	[[ -z $NUMA ]] || add_numa_nodes
 }
 
 add_kernel() {

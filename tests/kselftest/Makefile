@@ -4,6 +4,7 @@
 CARGO ?= cargo
 
 TEST_GEN_PROGS := rv-selftests
+TEST_GEN_MODS_DIR := test_modules
 EXTRA_CLEAN = $(OUTPUT)/target
 
 include ../lib.mk

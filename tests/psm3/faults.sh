@@ -13,7 +13,7 @@ case_outage() {
 		add_second_rail
 		nic=rxe1
 	fi
-	on "$victim" tests/psm3/outage "$kind" "$OUTAGE_SECONDS" "$event" "$CASE_SEED" &
+	on "$victim" tests/psm3/outage "$kind" "$OUTAGE_SECONDS" "$event" $((CASE_SEED % 8)) &
 	fault=$!
 	pingpong "$job" "$size" "$rounds" PSM3_RDMA=1 PSM3_NIC=$nic
 	wait "$fault"

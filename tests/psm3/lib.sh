@@ -14,6 +14,10 @@ PSM3_SETTINGS=(
 	PSM3_PRINT_STATS=-1 PSM3_PRINT_STATSMASK=0x1fffff "PSM3_RV_QP_PER_CONN=$LANES"
 )
 export JOB_KEY=0f0e0d0c-0b0a-0908-0706-050403020100
+# PSM3 polls, which must not take the CPU from soft-RoCE's threads.
+POLLER=(chrt --idle 0)
+# Above this size PSM3 uses rendezvous, which is when it uses RDMA. PSM3_RDMA=0 never does.
+export RENDEZVOUS_SIZE=64000
 # Far above what a run needs, even on a busy host.
 RUN_LIMIT=${RUN_LIMIT:-600}
 
@@ -60,7 +64,7 @@ mode_settings() {
 pingpong() {
 	local job=$1 size=$2 rounds=$3 port=${PORT:-7471} ends=() first status=0 command
 	shift 3
-	command="cd $job && echo \$\$ >pid && exec timeout $RUN_LIMIT ${AS:-}"
+	command="cd $job && echo \$\$ >pid && exec timeout $RUN_LIMIT ${POLLER[*]} ${AS:-}"
 	command+=" env ${PSM3_SETTINGS[*]} PSM3_DEVICES=self,nic $*"
 	command+=" fi_pingpong -p psm3 -e rdm -m tagged ${CHECK--c} -S $size -I $rounds"
 	on n2 "$command -B $port" >"$job/n2.log" &

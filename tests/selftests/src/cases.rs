@@ -43,6 +43,7 @@ mod status;
 mod strangers;
 mod teardown;
 mod user_mrs;
+mod vectors;
 mod versions;
 
 pub const SUITES: &[Suite] = &[
@@ -85,6 +86,7 @@ pub const SUITES: &[Suite] = &[
     ("user_invalidation", invalidation::tests::<UserMrs>()),
     ("user_memlock", memlock::tests::<UserMrs>()),
     ("user_mrs", user_mrs::TESTS),
+    ("vectors", vectors::TESTS),
     ("versions", versions::TESTS),
 ];
 

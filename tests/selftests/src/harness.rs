@@ -32,6 +32,8 @@ pub enum Group {
     TwoNode,
     /// Root, and a kernel with fault injection and kmemleak
     Debug,
+    /// Root, kprobes, soft-RoCE, and two NUMA nodes with several CPUs each
+    Numa,
 }
 
 /// A test fails by panicking.

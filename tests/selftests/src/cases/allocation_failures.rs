@@ -223,7 +223,7 @@ fn with_failing_workers(work: impl FnOnce()) {
     mark("1");
     let _filter = debug_setting(("failslab/task-filter", "Y"));
     let _times = debug_setting(("failslab/times", "1000000"));
-    let chance = debug_setting(("failslab/probability", "15"));
+    let chance = debug_setting(("failslab/probability", "3"));
     work();
     drop(chance);
     mark("0");

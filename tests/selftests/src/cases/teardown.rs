@@ -5,7 +5,7 @@
 use super::prelude::*;
 use crate::fixture::{
     mock_peer::MockPeer,
-    system::{Footprint, figure, pinned_bytes},
+    system::{Footprint, KernelLog, figure, pinned_bytes},
 };
 use rv::Errno;
 use std::{
@@ -20,6 +20,7 @@ pub const TESTS: &[Test] = tests![
     device_deleted_under_traffic
         .group(Group::Disruptive)
         .campaign(),
+    device_fails_under_traffic.group(Group::Disruptive),
     device_deleted_with_writes_stuck.group(Group::Disruptive),
     reloading_leaves_nothing_behind.group(Group::Disruptive),
     a_hundred_reloads_leave_nothing_behind
@@ -138,6 +139,40 @@ fn device_deleted_under_traffic(env: &Env) {
         assert_detached(&pair.server);
         assert_detached(&pair.client);
     }
+    footprint.assert_restored();
+}
+
+fn device_fails_under_traffic(env: &Env) {
+    // The log's rate limits start afresh.
+    let _module = Reloaded::with("");
+    let (footprint, mut log) = (Footprint::of_idle_host(), KernelLog::follow());
+    let (device, bystander) = (SpareDevice::add(), Pair::new(env));
+    let [busy, idle] = [(); 2].map(|()| Pair::connect(&device.ports, &env.new_job()));
+    thread::scope(|scope| {
+        let floods = busy
+            .both_ways()
+            .map(|(from, to)| scope.spawn(|| flood(from, sink(to))));
+        wait_for_traffic(&busy.client);
+        device.report_failure();
+        for errno in floods.map(|it| it.join().unwrap()) {
+            assert!(matches!(errno, Errno::EINVAL | Errno::EIO), "{errno}");
+        }
+    });
+    for end in [&busy.server, &busy.client, &idle.server, &idle.client] {
+        end.wait_failed();
+        wait_until("the writes to end", || {
+            end.conn_stats().outstand_send_write == 0
+        });
+        assert_fields!(end.conn_stats(), conn_recovery: 0);
+    }
+    let names_cause = |line: &String| line.ends_with("the device failed");
+    assert!(log.lines().iter().any(names_cause), "{:#?}", log.lines());
+    bystander.check_traffic();
+    assert_fields!(bystander.client.conn_stats(), conn_recovery: 0);
+
+    // A driver may reset its device without removing it.
+    Pair::connect(&device.ports, &env.new_job()).check_traffic();
+    drop((busy, idle, bystander, device));
     footprint.assert_restored();
 }
 

@@ -1,0 +1,10 @@
+# SPDX-License-Identifier: GPL-2.0
+
+obj-m := rv_fatal_event.o
+
+ifeq ($(KERNELRELEASE),)
+KDIR ?= /lib/modules/$(shell uname -r)/build
+
+modules clean:
+	$(if $(wildcard $(KDIR)),$(MAKE) -C $(KDIR) M=$(CURDIR) $@,@echo "no $(KDIR): set KDIR for the test modules")
+endif
