@@ -6,14 +6,14 @@
 # The fault strikes VICTIM's interface while SENDER is inside a message. The
 # addresses fix which end of a lane listens, so the two senders cover both roles.
 case_outage() {
-	local kind=$1 sender=$2 victim=$3 size=$((8 << 20)) rounds=2 job event=receive fault nic=rxe0
+	local kind=$1 sender=$2 victim=$3 size=$((8 << 20)) rounds=2 job receiver=n1 fault nic=rxe0
 	job=$(new_job)
-	[[ $sender != "$victim" ]] || event=post
+	[[ $sender != n1 ]] || receiver=n2
 	if [[ $kind == link-down ]]; then
 		add_second_rail
 		nic=rxe1
 	fi
-	on "$victim" tests/psm3/outage "$kind" "$OUTAGE_SECONDS" "$event" $((CASE_SEED % 8)) &
+	strike "$kind" "$victim" "$receiver" $((50 + CASE_SEED * 97 % 500)) &
 	fault=$!
 	pingpong "$job" "$size" "$rounds" PSM3_RDMA=1 PSM3_NIC=$nic
 	wait "$fault"

@@ -8,7 +8,7 @@
 . "${BASH_SOURCE[0]%/*}/../ktap.sh"
 
 LANES=4
-export OUTAGE_SECONDS=12
+OUTAGE_SECONDS=12
 PSM3_SETTINGS=(
 	FI_PROVIDER=psm3 PSM3_HAL=verbs 'PSM3_NIC=rxe*' PSM3_NIC_SPEED=any PSM3_IDENTIFY=1
 	PSM3_PRINT_STATS=-1 PSM3_PRINT_STATSMASK=0x1fffff "PSM3_RV_QP_PER_CONN=$LANES"
@@ -44,6 +44,13 @@ add_second_rail() {
 			ip address add 198.51.100.$node/24 dev rail1 &&
 			rdma link add rxe1 type rxe netdev rail1"
 	done
+}
+
+# strike silence|link-down VICTIM RECEIVER PACKETS: cuts VICTIM off in the middle of a write to
+# RECEIVER, once that has had so many packets of writes.
+strike() {
+	on "$3" tests/psm3/hold-writes "$4" "$OUTAGE_SECONDS"
+	on "$2" tests/psm3/outage "$1" "$OUTAGE_SECONDS"
 }
 
 # Makes a directory of the same name in both guests, and prints the name.
