@@ -19,12 +19,17 @@ use kernel::{
     sync::{new_mutex, Arc, Mutex},
 };
 
-/// Drivers add an entry and round up to a power of two.
+/// A number that loses nothing by being [`rounded`].
 const PREFERRED_ENTRIES: u32 = (1 << 13) - 1;
 
 /// What a user is charged for an entry of a queue. The driver does not tell.
 const BYTES_PER_COMPLETION: usize = 128;
 const BYTES_PER_REQUEST: usize = 256;
+
+/// How many entries a driver makes when it is asked for `entries`.
+fn rounded(entries: u32) -> usize {
+    (entries as usize + 1).next_power_of_two()
+}
 
 type Queue = Shared<CompletionQueue<Dispatcher>>;
 
@@ -73,7 +78,7 @@ impl CqPool {
 
     fn new_queue(&self) -> Result<Queue> {
         let entries = self.size.completions() * self.seats as u32;
-        let bytes = entries as usize * BYTES_PER_COMPLETION;
+        let bytes = rounded(entries) * BYTES_PER_COMPLETION;
         let charge = self.account.charge(Resource::QueueBytes, bytes)?;
         let vector = Vectors::least_used(&self.vectors, self.numa_node);
         let number = vector.number();
@@ -89,7 +94,8 @@ impl CqPool {
 
     /// Finds a seat for `channel`.
     pub(crate) fn seat(this: &Arc<Self>, channel: &Shared<Channel>) -> Result<Seat> {
-        let bytes = this.size.completions() as usize * BYTES_PER_REQUEST;
+        let depth = this.size.depth();
+        let bytes = (rounded(depth.sends) + rounded(depth.receives)) * BYTES_PER_REQUEST;
         let charge = this.account.charge(Resource::QueueBytes, bytes)?;
         let mut vacant = this.vacant.lock();
         vacant.retain(|queue| !queue.handler().seats.lock().queue_failed);
