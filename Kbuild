@@ -36,8 +36,8 @@ quiet_cmd_rv_bindgen = BINDGEN $@
 		--rust-target 1.85 --use-core --ctypes-prefix ffi --with-derive-default \
 		$(rv-bindgen-layout) --no-doc-comments --no-debug '.*' --no-prepend-enum-name \
 		-o $@ -- $(rv-bindgen-cflags); \
-	sed -Ei 's/pub fn rv_helper_(\w+)/\#[link_name = "rv_helper_\1"] pub fn \1/; \
-		s/pub const RV_CONST_/pub const /' $@
+	sed -Ei 's/pub fn rv_helper_(\w+)/\#[link_name = "rv_helper_\1"] pub fn \1/g; \
+		s/pub const RV_CONST_/pub const /g' $@
 
 $(obj)/bindings_generated.rs: $(src)/abstractions/helpers.c \
 		$(src)/abstractions/bindings.bindgen FORCE
