@@ -21,6 +21,10 @@ SANITIZED='rust/% drivers/infiniband/% fs/eventpoll.o fs/select.o mm/gup.o mm/mm
 SANITIZED+=' kernel/irq_work.o kernel/sched/build_utility.o kernel/time/timer.o kernel/workqueue.o'
 SANITIZED+=' lib/interval_tree.o lib/irq_poll.o lib/list_debug.o lib/scatterlist.o lib/usercopy.o'
 
+# A fault of soft-RoCE's own, which KASAN would report among rv's.
+RXE_PATCH=$CHECKOUT/scripts/debug-kernel-rxe.patch
+RXE_FILE=drivers/infiniband/sw/rxe/rxe_recv.c
+
 # Prints the release and package version of the newest signed kernel whose
 # source is on offer. The newest source is often ahead of the newest image.
 newest_kernel() {
@@ -84,6 +88,9 @@ build_debug_kernel() {
 	if dropped=$(without_comments "$fragment" | grep -vxFf "$dir/build/.config"); then
 		die "Kconfig dropped: $dropped"
 	fi
+	# Kbuild prefers a file in the build tree, so the shared source stays as it is.
+	mkdir -p "$dir/build/${RXE_FILE%/*}"
+	patch --output="$dir/build/$RXE_FILE" "$PACKAGES/source/$RXE_FILE" "$RXE_PATCH"
 	# Looking for warnings takes a tenth of the time. Modules are built with them.
 	"${make[@]}" KCFLAGS=-w "KASAN_SANITIZE=\$(if \$(filter $SANITIZED,\$@),,n)" vmlinux modules
 	cp "$dir/build/include/config/kernel.release" "$dir/release"
@@ -102,7 +109,7 @@ need_kernel() {
 		key=$STOCK_RECIPE$(package_versions rustc bindgen gcc)
 		;;
 	debug)
-		key=$DEBUG_RECIPE$SANITIZED$(package_versions rustc bindgen clang)
+		key=$DEBUG_RECIPE$SANITIZED$(<"$RXE_PATCH")$(package_versions rustc bindgen clang)
 		key+=$(without_comments "$CHECKOUT/scripts/debug-kernel.config" | sort)
 		flags=(LLVM=1)
 		;;

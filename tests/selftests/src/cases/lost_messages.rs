@@ -18,6 +18,9 @@ pub const TESTS: &[Test] = tests![
     every_copy_until_the_cm_gives_up
         .group(Group::TwoNode)
         .soak_only(),
+    every_rtu_until_the_cm_gives_up
+        .group(Group::TwoNode)
+        .soak_only(),
     peer_never_returns.group(Group::TwoNode),
     peer_reloads_its_module.group(Group::TwoNode),
     rank_dies_with_writes_stuck.group(Group::TwoNode),
@@ -110,7 +113,7 @@ fn data_stands_in_for_the_rtu(env: &Env) {
 }
 
 fn every_copy_until_the_cm_gives_up(env: &Env) {
-    for kind in [Kind::Req, Kind::Rep, Kind::Rtu] {
+    for kind in [Kind::Req, Kind::Rep] {
         let seen = std::cell::Cell::new(0);
         lose(env, kind, |_, end| {
             let stats = end.conn_stats();
@@ -118,6 +121,27 @@ fn every_copy_until_the_cm_gives_up(env: &Env) {
             seen.replace(given_up) < given_up
         });
     }
+}
+
+/// The server's CM then forgets the connection without a word, so the client learns by sending.
+fn every_rtu_until_the_cm_gives_up(env: &Env) {
+    let remote = env.remote();
+    let filter = Filter::message(&remote.port, Kind::Rtu);
+    let end = End::create(&remote.port, remote.peer, &one_lane(env));
+    let target = remote.channel.swap(end.inbox());
+    end.start();
+    if remote.is_server() {
+        wait_until("the CM to give up", || end.conn_stats().rep_error > 0);
+    }
+    remote.channel.barrier();
+    drop(filter);
+    if !remote.is_server() {
+        let posted = end.post(end.write(target, 8, 0));
+        assert_ne!(end.next_event().status, 0);
+        end.wait_recovered(posted);
+    }
+    end.wait_connected(end.conn);
+    end.trade(env, target);
 }
 
 /// Gives up on a peer quickly, and looks for it often.
