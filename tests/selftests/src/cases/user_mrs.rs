@@ -256,8 +256,10 @@ fn pd_is_on_another_device(env: &Env) {
     let foreign = new_pd(&device.ports[0]);
     let input = whole(&foreign, &setup.page);
     assert_errno!(reg_mem(&setup.file, input), EINVAL);
-    device.remove();
-    assert_errno!(reg_mem(&setup.file, input), EINVAL);
+    if !SpareDevice::removal_waits_for_verbs() {
+        device.remove();
+        assert_errno!(reg_mem(&setup.file, input), EINVAL);
+    }
     setup.assert_unharmed();
 }
 
@@ -377,6 +379,11 @@ fn device_removal(env: &Env) {
     env.require(RV_CAP_USER_MR);
     let footprint = Footprint::of_idle_host();
     let device = SpareDevice::add();
+    // A later fork would invalidate the idle entries, and keep the verbs context open.
+    let remover = Process::spawn(|parent| {
+        parent.barrier();
+        device.remove();
+    });
     let setup = Setup::on(&device.ports[0]);
     let kernel_mode = Rank::attach(&device.ports[0], &env.new_job());
     let _buffers = [&setup.file, &kernel_mode.file].map(|file| fill_cache(file, &setup.pd));
@@ -385,15 +392,13 @@ fn device_removal(env: &Env) {
         setup.file.dereg_mem(mr.dereg_params())?;
         setup.file.evict_range(mr.addr, PAGE)
     };
-    // The fork of a command would invalidate the idle entries.
-    let remover = Process::spawn(|parent| {
-        parent.barrier();
-        device.remove();
-    });
     let _idle = fill_cache(&setup.file, &setup.pd);
     remover.channel.barrier();
     let errno = wait_for("the removal", || (0..100).find_map(|_| miss().err()));
     assert_eq!(errno, Errno::ENXIO);
+    if SpareDevice::removal_waits_for_verbs() {
+        drop(setup.pd);
+    }
     remover.join();
     assert_eq!(pinned_bytes(), 0);
     footprint.assert_restored();
