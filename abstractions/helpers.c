@@ -196,9 +196,10 @@ int rv_helper_dev_ifindex(const struct net_device *ndev)
 	return READ_ONCE(ndev->ifindex);
 }
 
+/* The carrier is first to go. The operational state is last to return, with the qdisc. */
 bool rv_helper_dev_has_link(const struct net_device *ndev)
 {
-	return netif_running(ndev) && netif_carrier_ok(ndev);
+	return netif_running(ndev) && netif_carrier_ok(ndev) && netif_oper_up(ndev);
 }
 
 u64 rv_helper_net_cookie(const struct net *net)

@@ -106,8 +106,10 @@ soak_campaigns() {
 	two_node_selftests stock --soak 20 --seed "$SEED"
 }
 
+# The test that is left out needs macvlan, which this kernel lacks.
 soak_slow_debug() {
-	selftests debug --group basic,disruptive,debug --seed "$SEED" "${SLOW_ON_DEBUG[@]}"
+	selftests debug --group basic,disruptive,debug --seed "$SEED" "${SLOW_ON_DEBUG[@]}" \
+		--exclude link.port_goes_down
 }
 
 soak_two_node_debug() {

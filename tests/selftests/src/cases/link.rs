@@ -31,13 +31,12 @@ fn job_with_timeout(env: &Env, seconds: u64) -> Config {
     }
 }
 
-/// The end that is set down loses its routes, and the other only its carrier.
 fn port_goes_down_and_returns(env: &Env) {
-    let (wire, bystander) = (Wire::add(), Pair::new(env));
+    let (wire, bystander) = (Wire::with_cable(), Pair::new(env));
     let ports = wire.ipv4();
     let pair = wire.connect(&ports, &env.new_job());
     let set = |far: bool, state| {
-        let command = format!("ip link set {} {state}", Wire::NAME);
+        let command = format!("ip link set {} {state}", Wire::CABLE);
         if far {
             wire.far.run(&command)
         } else {
