@@ -3,7 +3,7 @@
 //! What the kernel's own tools show: the trace, `rdma resource` and the log.
 
 use super::prelude::*;
-use crate::fixture::system::{Footprint, KernelLog};
+use crate::fixture::system::{Footprint, KernelLog, rv_resources};
 use std::fs;
 
 pub const TESTS: &[Test] = tests![
@@ -116,16 +116,16 @@ fn the_cache_is_traced(env: &Env) {
 }
 
 fn resources_bear_the_modules_name(env: &Env) {
-    let ours = |kind: &str| {
-        let list = run(&format!("rdma resource show {kind}"));
-        list.lines().filter(|line| line.contains("[rv]")).count()
-    };
     let idle = Footprint::of_idle_host();
-    assert_eq!(["qp", "cq", "mr"].map(ours), [0; 3]);
+    assert_eq!(["qp", "cq", "mr"].map(rv_resources), [0; 3]);
     let pair = Pair::new(env);
-    assert_eq!(ours("pd"), 2);
+    assert_eq!(rv_resources("pd"), 2);
     for (kind, fewest) in [("qp", 4), ("cq", 2), ("mr", 2)] {
-        assert!(ours(kind) >= fewest, "{kind}: {}", ours(kind));
+        assert!(
+            rv_resources(kind) >= fewest,
+            "{kind}: {}",
+            rv_resources(kind)
+        );
     }
     drop(pair);
     idle.assert_restored();

@@ -75,6 +75,18 @@ fn wait_for_traffic(end: &End) {
     });
 }
 
+/// Causes `fault` under traffic both ways, and gives the error that stopped each end.
+fn flood_until(pair: &Pair, fault: impl FnOnce()) -> [Errno; 2] {
+    thread::scope(|scope| {
+        let floods = pair
+            .both_ways()
+            .map(|(from, to)| scope.spawn(|| flood(from, sink(to))));
+        wait_for_traffic(&pair.client);
+        fault();
+        floods.map(|it| it.join().unwrap())
+    })
+}
+
 fn killed_rank_leaves_the_connection_usable(env: &Env) {
     let (pair, mut rng) = (Pair::new(env), env.rng());
     for round in env.rounds(4) {
@@ -123,19 +135,12 @@ fn device_deleted_under_traffic(env: &Env) {
     for _ in env.rounds(1) {
         let device = SpareDevice::add();
         let pair = Pair::connect(&device.ports, &env.new_job());
-        thread::scope(|scope| {
-            let floods = pair
-                .both_ways()
-                .map(|(from, to)| scope.spawn(|| flood(from, sink(to))));
-            wait_for_traffic(&pair.client);
-            promptly(|| device.remove());
-            for errno in floods.map(|it| it.join().unwrap()) {
-                assert!(
-                    matches!(errno, Errno::EINVAL | Errno::EIO | Errno::ENXIO),
-                    "{errno}"
-                );
-            }
-        });
+        for errno in flood_until(&pair, || promptly(|| device.remove())) {
+            assert!(
+                matches!(errno, Errno::EINVAL | Errno::EIO | Errno::ENXIO),
+                "{errno}"
+            );
+        }
         assert_detached(&pair.server);
         assert_detached(&pair.client);
     }
@@ -148,16 +153,9 @@ fn device_fails_under_traffic(env: &Env) {
     let (footprint, mut log) = (Footprint::of_idle_host(), KernelLog::follow());
     let (device, bystander) = (SpareDevice::add(), Pair::new(env));
     let [busy, idle] = [(); 2].map(|()| Pair::connect(&device.ports, &env.new_job()));
-    thread::scope(|scope| {
-        let floods = busy
-            .both_ways()
-            .map(|(from, to)| scope.spawn(|| flood(from, sink(to))));
-        wait_for_traffic(&busy.client);
-        device.report_failure();
-        for errno in floods.map(|it| it.join().unwrap()) {
-            assert!(matches!(errno, Errno::EINVAL | Errno::EIO), "{errno}");
-        }
-    });
+    for errno in flood_until(&busy, || device.report_failure()) {
+        assert!(matches!(errno, Errno::EINVAL | Errno::EIO), "{errno}");
+    }
     for end in [&busy.server, &busy.client, &idle.server, &idle.client] {
         end.wait_failed();
         wait_until("the writes to end", || {

@@ -3,7 +3,7 @@
 //! Which completion vectors jobs get, as soft-RoCE's driver is told. It has one for each CPU.
 
 use super::prelude::*;
-use crate::fixture::system::Footprint;
+use crate::fixture::system::{Footprint, rv_resources};
 use nix::{
     sched::{CpuSet, sched_setaffinity},
     unistd::Pid,
@@ -99,11 +99,10 @@ fn spread_over_the_jobs_node(env: &Env) {
 fn a_freed_vector_is_taken_first(env: &Env) {
     let (probe, cpus) = (Probe::insert(), cpus_of(0));
     let mut jobs: Vec<_> = cpus.iter().map(|&cpu| probe.start_job(env, cpu)).collect();
-    let domains = || run("rdma resource show pd").matches("[rv]").count();
     for place in (0..jobs.len()).rev() {
         let (rank, freed) = jobs.remove(place);
         drop(rank);
-        wait_until("the job to go", || domains() == jobs.len());
+        wait_until("the job to go", || rv_resources("pd") == jobs.len());
         let job = probe.start_job(env, cpus[0]);
         assert_eq!(job.1, freed);
         jobs.push(job);
