@@ -134,8 +134,9 @@ soak_psm3_jobs() {
 	real_clients psm3 same-key two-users multi-rail
 }
 
+# link-down comes last: it sets eth0 down, after which rxe0 may have no QP 1.
 soak_psm3_faults() {
-	real_clients psm3 outage:{silence,link-down}:{n1,n2}:{n1,n2} loss:5 loss:5
+	real_clients psm3 loss:5 loss:5 outage:{silence,link-down}:{n1,n2}:{n1,n2}
 }
 
 soak_mpi() {
