@@ -5,11 +5,12 @@
 use crate::{Result, meter::Meter};
 use nix::sys::prctl;
 use rv::{Config, Port};
+use rv_fixture::PATIENCE;
 use std::{
     cell::Cell,
+    panic::{AssertUnwindSafe, catch_unwind},
     path::Path,
-    process::{self, Command},
-    thread,
+    process, thread,
     time::{Duration, Instant},
 };
 
@@ -17,9 +18,6 @@ const PSM3_SERVICE_ID: u64 = 0x1000_1255_0000_0001;
 const PSM3_RING_SLOTS: u32 = 192;
 /// PSM3 asks for 1024, which is more than soft-RoCE can register at once.
 const POOLED_MR_PAGES: u32 = 512;
-
-/// Far more than any wait needs.
-pub const PATIENCE: Duration = Duration::from_secs(120);
 
 pub struct Lab {
     pub meter: Meter,
@@ -59,14 +57,9 @@ impl Lab {
     }
 }
 
-/// Runs a command, and gives its output.
-pub fn run(program: &str, arguments: &[&str]) -> Result<String> {
-    let output = Command::new(program).args(arguments).output();
-    let output = output.map_err(|error| format!("{program}: {error}"))?;
-    if !output.status.success() {
-        return Err(format!("{program}: {}", String::from_utf8_lossy(&output.stderr)).into());
-    }
-    Ok(String::from_utf8(output.stdout)?)
+/// Turns a panic of the fixture, which has printed its cause, into an error.
+pub fn catch<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+    catch_unwind(AssertUnwindSafe(work)).map_err(|_| "a step failed")?
 }
 
 /// Sleeps between looks, since spinning through a timer would count as work.

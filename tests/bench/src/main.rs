@@ -7,9 +7,9 @@
 mod lab;
 mod meter;
 mod paths;
-mod rank;
 mod report;
 mod rows;
+mod steps;
 mod worker;
 
 use clap::Parser;
@@ -49,7 +49,7 @@ fn select(names: &[String]) -> Result<Vec<&'static Row>> {
 }
 
 fn measure(lab: &Lab, row: &Row, rounds: usize) -> Result<Vec<Summary>> {
-    let rounds = (0..rounds).map(|_| (row.run)(lab));
+    let rounds = (0..rounds).map(|_| lab::catch(|| (row.run)(lab)));
     Ok(report::summarise(&rounds.collect::<Result<Vec<_>>>()?))
 }
 

@@ -4,14 +4,14 @@
 
 use crate::{
     Result,
-    lab::PATIENCE,
-    rank::{Rank, Span},
+    steps::{Span, good_event, prepare_write},
 };
 use rv::{
     Buffer, Config, Port,
     raw::{ACCESS_LOCAL_WRITE, ACCESS_REMOTE_WRITE},
     sys::{rv_batch_result, rv_batch_write, rv_post_write_params_in},
 };
+use rv_fixture::{PATIENCE, Rank};
 use std::time::Instant;
 use verbs::{
     CompletionQueue, Context, MemoryRegion, Operation, ProtectionDomain, QueuePair, ReceiveChain,
@@ -120,10 +120,10 @@ pub struct RvPath {
 
 impl RvPath {
     pub fn new([here, there]: &[Port; 2], job: &Config, len: usize) -> Result<Self> {
-        let (sender, receiver) = (Rank::join(here, job)?, Rank::join(there, job)?);
+        let (sender, receiver) = (Rank::attach(here, job), Rank::attach(there, job));
         let buffers = Buffers::new(len)?;
         let (source, target) = (Span::whole(&buffers.source), Span::whole(&buffers.target));
-        let write = sender.prepare_write(&receiver, source, target)?;
+        let write = prepare_write(&sender, &receiver, source, target)?;
         let batched = rv_batch_write {
             handle: write.handle,
             mr_handle: write.loc_mr_handle,
@@ -165,7 +165,7 @@ impl Path for RvPath {
     fn poll(&mut self) -> Result<usize> {
         let mut count = 0;
         for rank in [&self.sender, &self.receiver] {
-            while rank.good_event()?.is_some() {
+            while good_event(rank)?.is_some() {
                 count += 1;
             }
         }

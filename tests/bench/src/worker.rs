@@ -2,72 +2,35 @@
 
 //! Ranks that are processes of their own, as in a real job.
 
-use crate::Result;
-use nix::{
-    sys::{
-        prctl,
-        signal::{Signal, kill},
-        wait::waitpid,
-    },
-    unistd::{ForkResult, Pid, fork},
-};
-use std::{
-    io::{Read, Write},
-    os::unix::net::UnixStream,
-    process,
-};
+use rv_fixture::{Process, Rank};
 
-pub struct Worker {
-    pid: Pid,
-    cues: UnixStream,
-}
+pub struct Worker(Process);
 
 impl Worker {
-    /// Forks a process that calls `join` on one cue, and drops the result on the next.
+    /// Forks a process that calls `join` on one message, and closes the rank on the next.
     ///
     /// It holds every file that is open now, so spawn it first.
-    pub fn spawn<T>(join: impl Fn() -> Result<T>) -> Result<Self> {
-        let (cues, theirs) = UnixStream::pair()?;
-        // SAFETY: No row that forks has a second thread.
-        match unsafe { fork() }? {
-            ForkResult::Parent { child: pid } => Ok(Self { pid, cues }),
-            ForkResult::Child => {
-                if let Err(error) = serve(&theirs, join) {
-                    eprintln!("rv-bench: a rank failed: {error}");
+    pub fn spawn(join: impl Fn() -> Rank) -> Self {
+        Self(Process::spawn(|parent| {
+            let mut rank = None;
+            loop {
+                let message: u64 = parent.receive();
+                if rank.take().is_none() {
+                    rank = Some(join());
                 }
-                process::exit(1)
+                parent.send(message);
             }
-        }
+        }))
     }
 
     /// Has the process join or leave, and waits until it has.
-    pub fn toggle(&self) -> Result<()> {
-        (&self.cues).write_all(&[0])?;
-        Ok((&self.cues).read_exact(&mut [0])?)
+    pub fn toggle(&self) {
+        self.0.channel.swap(0);
     }
 
     /// Joins and leaves, so that the page faults after the fork are not measured.
-    pub fn warm_up(&self) -> Result<()> {
-        self.toggle()?;
-        self.toggle()
-    }
-}
-
-fn serve<T>(mut cues: &UnixStream, join: impl Fn() -> Result<T>) -> Result<()> {
-    prctl::set_pdeathsig(Signal::SIGKILL)?;
-    let mut joined = None;
-    loop {
-        cues.read_exact(&mut [0])?;
-        if joined.take().is_none() {
-            joined = Some(join()?);
-        }
-        cues.write_all(&[0])?;
-    }
-}
-
-impl Drop for Worker {
-    fn drop(&mut self) {
-        let _ = kill(self.pid, Signal::SIGKILL);
-        let _ = waitpid(self.pid, None);
+    pub fn warm_up(&self) {
+        self.toggle();
+        self.toggle();
     }
 }

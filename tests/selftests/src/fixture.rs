@@ -1,56 +1,31 @@
 // SPDX-License-Identifier: GPL-2.0
 
 //! What tests share. These helpers panic on any error, unless they return a `Result`.
+//!
+//! Ranks, buffers and processes are in `tests/fixture`, since the benchmark uses them too.
 
 pub mod calls;
-mod channel;
 pub mod fabric;
 pub mod filter;
 mod host;
 pub mod mapping;
-mod memory;
 pub mod mock_peer;
 mod network;
 mod pair;
-mod process;
-mod rank;
 pub mod system;
 pub mod user_mrs;
 
-pub use channel::*;
 pub use host::*;
-pub use memory::*;
 pub use network::*;
 pub use pair::*;
-pub use process::*;
-pub use rank::*;
+pub use rv_fixture::*;
 
-use std::{
-    thread,
-    time::{Duration, Instant},
-};
+use crate::harness::Env;
+use rv::{raw, sys::rv_attach_params_in};
 
-/// How long to wait for something that must happen. It is generous, for kernels with KASAN.
-pub const PATIENCE: Duration = Duration::from_secs(90);
-
-/// Polls until `probe` gives a value.
-#[track_caller]
-pub fn wait_for<T>(what: &str, mut probe: impl FnMut() -> Option<T>) -> T {
-    let start = Instant::now();
-    loop {
-        let expired = start.elapsed() > PATIENCE;
-        if let Some(value) = probe() {
-            return value;
-        }
-        assert!(!expired, "gave up waiting for {what}");
-        thread::sleep((start.elapsed() / 8).min(Duration::from_millis(50)));
-    }
-}
-
-/// Polls until `condition` holds.
-#[track_caller]
-pub fn wait_until(what: &str, mut condition: impl FnMut() -> bool) {
-    wait_for(what, || condition().then_some(()));
+/// The input of ATTACH for a new job on the first port.
+pub fn attach_params(env: &Env) -> rv_attach_params_in {
+    raw::attach_params(&env.ports[0], &env.new_job()).unwrap()
 }
 
 /// Asserts that a call failed with this error number, whatever it gives on success.

@@ -6,10 +6,11 @@ use crate::{
     Result,
     lab::{Lab, expect},
     paths,
-    rank::{Rank, Span, resident_pages},
     report::{Figure, INSTRUCTIONS},
+    steps::{Span, cache, resident_pages},
 };
 use rv::{Errno, raw::File, sys::RV_MAGIC};
+use rv_fixture::Rank;
 use std::ptr;
 use verbs::Context;
 
@@ -32,13 +33,13 @@ fn refused_ioctl(file: &File) -> Result<()> {
 
 fn hits_among(lab: &Lab, name: &str, entries: usize, target: f64) -> Result<Vec<Figure>> {
     let [node] = lab.nodes()?;
-    let buffer = resident_pages(entries)?;
-    let (rank, pages) = (Rank::join(node, &lab.new_job())?, Span::whole(&buffer));
-    (0..entries).try_for_each(|page| rank.touch(pages.page(page)))?;
+    let buffer = resident_pages(entries);
+    let (rank, pages) = (Rank::attach(node, &lab.new_job()), Span::whole(&buffer));
+    (0..entries).try_for_each(|page| cache(&rank, pages.page(page)))?;
 
-    let hit = |turn| rank.touch(pages.page(scatter(turn, entries)));
+    let hit = |turn| cache(&rank, pages.page(scatter(turn, entries)));
     let cost = lab.meter.each(name, HITS, hit)?;
-    expect("hits", rank.file.cache_stats()?.hit, HITS)?;
+    expect("hits", rank.cache_stats().hit, HITS)?;
 
     let refuse = |_| refused_ioctl(&rank.file).and_then(|()| refused_ioctl(&rank.file));
     let baseline = lab.meter.each(&format!("{name} baseline"), HITS, refuse)?;
@@ -57,12 +58,12 @@ pub fn hit_among_many(lab: &Lab) -> Result<Vec<Figure>> {
 /// The job is new, so its pool has no MR to offer.
 pub fn miss(lab: &Lab) -> Result<Vec<Figure>> {
     let [node] = lab.nodes()?;
-    let buffer = resident_pages(ENTRIES)?;
-    let (rank, pages) = (Rank::join(node, &lab.new_job())?, Span::whole(&buffer));
+    let buffer = resident_pages(ENTRIES);
+    let (rank, pages) = (Rank::attach(node, &lab.new_job()), Span::whole(&buffer));
     let cost = lab
         .meter
-        .each("miss", ENTRIES, |page| rank.touch(pages.page(page)))?;
-    expect("misses", rank.file.cache_stats()?.miss, ENTRIES)?;
+        .each("miss", ENTRIES, |page| cache(&rank, pages.page(page)))?;
+    expect("misses", rank.cache_stats().miss, ENTRIES)?;
     drop(rank);
 
     let pd = Context::open(&node.device)?.alloc_pd()?;

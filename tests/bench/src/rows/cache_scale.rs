@@ -6,11 +6,12 @@ use super::cache::scatter;
 use crate::{
     Result,
     lab::{Lab, expect},
-    rank::{PAGE, Rank, Span, resident_pages},
     report::{Figure, INSTRUCTIONS},
+    steps::{Span, cache, resident_pages},
 };
 use nix::sys::mman::{MmapAdvise, madvise};
 use rv::{Config, raw::ACCESS_KERNEL_WRITABLE};
+use rv_fixture::Rank;
 use std::ptr::NonNull;
 
 const SIZES: [usize; 3] = [100, 10_000, 100_000];
@@ -25,13 +26,13 @@ const HITS: usize = 500;
 fn discard(page: Span) -> Result<()> {
     let start = NonNull::new(page.addr as *mut _).ok_or("a span at address 0")?;
     // SAFETY: A span lies in a `Buffer`, whose bytes may change at any time.
-    Ok(unsafe { madvise(start, PAGE, MmapAdvise::MADV_DONTNEED) }?)
+    Ok(unsafe { madvise(start, page.length as usize, MmapAdvise::MADV_DONTNEED) }?)
 }
 
 /// One pass over a cache that holds the first `size` of `pages`, in the order of [`OPERATIONS`].
 fn pass(lab: &Lab, rank: &Rank, pages: Span, size: usize, number: usize) -> Result<[f64; 4]> {
     let page = |turn| pages.page(scatter(number * TURNOVER + turn, size));
-    let touch = |turn| rank.touch(page(turn));
+    let register = |turn| cache(rank, page(turn));
     let evict = |turn| {
         let Span { addr, length } = page(turn);
         rank.file
@@ -40,27 +41,26 @@ fn pass(lab: &Lab, rank: &Rank, pages: Span, size: usize, number: usize) -> Resu
     };
     let [hit, evicted, miss, invalidated] = OPERATIONS.map(|name| format!("entries/{size}/{name}"));
 
-    let before = rank.file.cache_stats()?;
+    let before = rank.cache_stats();
     let costs = [
-        lab.meter.each(&hit, HITS, touch)?,
+        lab.meter.each(&hit, HITS, register)?,
         lab.meter.each(&evicted, TURNOVER, evict)?,
-        lab.meter.each(&miss, TURNOVER, touch)?,
+        lab.meter.each(&miss, TURNOVER, register)?,
         lab.meter
             .each(&invalidated, TURNOVER, |turn| discard(page(turn)))?,
     ];
-    let after = rank.file.cache_stats()?;
+    let after = rank.cache_stats();
     expect("hits", after.hit - before.hit, HITS)?;
     expect("evictions", after.evict - before.evict, TURNOVER)?;
     expect("misses", after.miss - before.miss, TURNOVER)?;
     expect("invalidations", after.remove - before.remove, TURNOVER)?;
-    (0..TURNOVER).try_for_each(touch)?;
+    (0..TURNOVER).try_for_each(register)?;
     Ok(costs)
 }
 
 /// The cost of `munmap` of one resident page that was never registered.
 fn unrelated_munmap(lab: &Lab, label: &str) -> Result<f64> {
-    let buffers = (0..200).map(|_| resident_pages(1));
-    let buffers = buffers.collect::<Result<Vec<_>>>()?;
+    let buffers = Vec::from_iter((0..200).map(|_| resident_pages(1)));
     lab.meter.instructions(label, buffers.len(), || {
         drop(buffers);
         Ok(())
@@ -70,20 +70,20 @@ fn unrelated_munmap(lab: &Lab, label: &str) -> Result<f64> {
 pub fn entries(lab: &Lab) -> Result<Vec<Figure>> {
     let [node] = lab.nodes()?;
     let [.., largest] = SIZES;
-    let buffer = resident_pages(largest)?;
+    let buffer = resident_pages(largest);
     let without_rv = unrelated_munmap(lab, "entries/munmap baseline")?;
     let job = Config {
         cache_mib: CACHE_MIB,
         ..lab.new_job()
     };
-    let (rank, pages) = (Rank::join(node, &job)?, Span::whole(&buffer));
+    let (rank, pages) = (Rank::attach(node, &job), Span::whole(&buffer));
 
     let mut figures = Vec::new();
     let (mut cached, mut smallest) = (0, None);
     for size in SIZES {
-        (cached..size).try_for_each(|page| rank.touch(pages.page(page)))?;
+        (cached..size).try_for_each(|page| cache(&rank, pages.page(page)))?;
         cached = size;
-        expect("entries", rank.file.cache_stats()?.count.into(), size)?;
+        expect("entries", rank.cache_stats().count.into(), size)?;
 
         let mut costs = [0.0; OPERATIONS.len()];
         for number in 0..PASSES {

@@ -5,7 +5,7 @@
 use super::writes::SMALL;
 use crate::{
     Result,
-    lab::Lab,
+    lab::{Lab, catch},
     paths::{Burst, Path, RvPath, VerbsPath, WINDOW},
     report::{Figure, MICROSECONDS, Samples},
 };
@@ -34,7 +34,7 @@ fn in_parallel<P: Path, T: Send>(
         path.warm_up().map(|()| path)
     };
     let rank = |number| {
-        let mut path = prepare(number);
+        let mut path = catch(|| prepare(number));
         barrier.wait();
         let result = path.as_mut().ok().map(&work);
         // Tearing a path down would disturb those that are still being timed.

@@ -7,14 +7,15 @@
 use super::setup::recover;
 use crate::{
     Result,
-    lab::{Lab, run},
+    lab::Lab,
     meter::{await_freed_memory, kernel_kib},
     paths::connect_pair,
-    rank::{Rank, Span, resident_pages},
     report::{Figure, INSTRUCTIONS, KIB, MILLISECONDS, Samples},
+    steps::{Span, attach_each, connect, prepare_write, resident_pages, share_connection},
     worker::Worker,
 };
 use rv::{Port, sys::rv_post_write_params_in};
+use rv_fixture::{Rank, run};
 use verbs::{CompletionQueue, Context};
 
 const RANK_COUNTS: [usize; 6] = [1, 4, 16, 32, 64, 128];
@@ -37,7 +38,7 @@ struct Footprint {
 }
 
 fn count_qps() -> Result<f64> {
-    let devices: serde_json::Value = serde_json::from_str(&run("rdma", &["-j", "resource"])?)?;
+    let devices: serde_json::Value = serde_json::from_str(&run("rdma -j resource"))?;
     Ok(devices[0]["qp"].as_f64().ok_or("rdma counts no QPs")?)
 }
 
@@ -86,7 +87,8 @@ impl Footprint {
 }
 
 fn toggle_all(workers: &[Worker]) -> Result<()> {
-    workers.iter().try_for_each(Worker::toggle)
+    workers.iter().for_each(Worker::toggle);
+    Ok(())
 }
 
 /// Two nodes with the same number of ranks.
@@ -94,19 +96,20 @@ pub fn ranks(lab: &Lab) -> Result<Vec<Figure>> {
     let verbs_qp = Footprint::of_one_verbs_qp(lab)?;
     let (nodes, job) = (lab.nodes::<2>()?, lab.new_job());
     let join = |node: usize| {
-        let rank = Rank::join(&nodes[node % 2], &job)?;
-        rank.share_link(&nodes[1 - node % 2]).map(|()| rank)
+        let rank = Rank::attach(&nodes[node % 2], &job);
+        share_connection(&rank, &nodes[1 - node % 2]).unwrap();
+        rank
     };
     let workers = (2..2 * MOST_RANKS).map(|node| Worker::spawn(|| join(node)));
-    let workers = workers.collect::<Result<Vec<_>>>()?;
+    let workers = Vec::from_iter(workers);
 
     let (mut footprint, mut first) = (Footprint::default(), Vec::new());
     await_freed_memory();
     footprint.grow(lab, "ranks/1", [1, 2], || {
-        first = Rank::join_each(nodes, &job)?;
-        first[0].link(&first[1]).map(drop)
+        first = attach_each(nodes, &job);
+        connect(&first[0], &first[1]).map(drop)
     })?;
-    workers.iter().try_for_each(Worker::warm_up)?;
+    workers.iter().for_each(Worker::warm_up);
     await_freed_memory();
 
     let (mut figures, mut joined) = (Vec::new(), 0);
@@ -150,17 +153,21 @@ fn reconnection(
 pub fn peers(lab: &Lab) -> Result<Vec<Figure>> {
     let verbs_qp = Footprint::of_one_verbs_qp(lab)?;
     let ([node, peer_nodes @ ..], job) = (lab.nodes::<{ MOST_PEERS + 1 }>()?, lab.new_job());
-    let buffer = resident_pages(1)?;
-    let peers = Rank::join_each(peer_nodes, &job)?;
+    let buffer = resident_pages(1);
+    let peers = attach_each(peer_nodes, &job);
 
     let (mut footprint, mut ranks) = (Footprint::default(), Vec::new());
     await_freed_memory();
     footprint.grow(lab, "peers/0", [RANKS_BESIDE_PEERS, 1], || {
-        ranks = Rank::join_each(&vec![node.clone(); RANKS_BESIDE_PEERS], &job)?;
+        ranks = attach_each(&vec![node.clone(); RANKS_BESIDE_PEERS], &job);
         Ok(())
     })?;
     let (first, others) = ranks.split_first().ok_or("no ranks")?;
-    let share = |peer: &Port| others.iter().try_for_each(|rank| rank.share_link(peer));
+    let share = |peer: &Port| {
+        others
+            .iter()
+            .try_for_each(|rank| share_connection(rank, peer))
+    };
 
     let (mut figures, mut reconnections) = (Vec::new(), Vec::new());
     let (mut linked, mut handles) = (0, Footprint::default());
@@ -170,8 +177,8 @@ pub fn peers(lab: &Lab) -> Result<Vec<Figure>> {
         footprint.grow(lab, &name, [count - linked, 2], || {
             peers[linked..count - 1]
                 .iter()
-                .try_for_each(|peer| first.link(peer).map(drop))?;
-            newest = Some(first.prepare_write(&peers[count - 1], span, span)?);
+                .try_for_each(|peer| connect(first, peer).map(drop))?;
+            newest = Some(prepare_write(first, &peers[count - 1], span, span)?);
             Ok(())
         })?;
         let steps = (count - linked) * others.len();

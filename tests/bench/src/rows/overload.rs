@@ -5,11 +5,12 @@
 use super::writes::SMALL;
 use crate::{
     Result,
-    lab::{Lab, expect, run, sleep_until},
-    rank::{Rank, Span},
+    lab::{Lab, expect, sleep_until},
     report::{Figure, INSTRUCTIONS, MILLISECONDS, Samples},
+    steps::{Span, attach_each, good_event, prepare_write},
 };
 use rv::{Buffer, Config, Errno, Port, sys::rv_post_write_params_in};
+use rv_fixture::{Rank, Reloaded};
 use std::{
     fs,
     time::{Duration, Instant},
@@ -38,7 +39,7 @@ impl Sender {
     /// Reads events, and posts until it is refused. A write's ID is the time of its post.
     fn pump(&mut self, start: Instant) -> Result<()> {
         let now = start.elapsed().as_nanos() as u64;
-        while let Some(posted_at) = self.rank.good_event()? {
+        while let Some(posted_at) = good_event(&self.rank)? {
             self.delays.push(now.saturating_sub(posted_at) as f64 / 1e6);
         }
         self.write.wr_id = now;
@@ -65,11 +66,11 @@ fn flood(lab: &Lab, label: &str) -> Result<[(&'static str, f64, &'static str); 4
         queue_depth: QUEUE_DEPTH,
         ..lab.new_job()
     };
-    let (buffer, receiver) = (Buffer::new(SMALL)?, Rank::join(node, &job)?);
+    let (buffer, receiver) = (Buffer::new(SMALL)?, Rank::attach(node, &job));
     let (span, mut senders) = (Span::whole(&buffer), Vec::new());
-    for rank in Rank::join_each(sender_nodes, &job)? {
+    for rank in attach_each(sender_nodes, &job) {
         senders.push(Sender {
-            write: rank.prepare_write(&receiver, span, span)?,
+            write: prepare_write(&rank, &receiver, span, span)?,
             rank,
             posted: 0,
             delays: Vec::with_capacity(WRITES_EACH),
@@ -87,7 +88,7 @@ fn flood(lab: &Lab, label: &str) -> Result<[(&'static str, f64, &'static str); 4
             let now = Instant::now();
             while next_read <= now {
                 // Time spent with nothing to read is lost.
-                let found = receiver.good_event()?.is_some();
+                let found = good_event(&receiver)?.is_some();
                 received += usize::from(found);
                 next_read = if found { next_read } else { now } + READ_INTERVAL;
             }
@@ -108,19 +109,13 @@ fn flood(lab: &Lab, label: &str) -> Result<[(&'static str, f64, &'static str); 4
     ])
 }
 
-fn reload(parameters: &[&str]) -> Result<()> {
-    run("rmmod", &["rv"])?;
-    run("modprobe", &[&["rv"], parameters].concat()).map(drop)
-}
-
 pub fn slow_receiver(lab: &Lab) -> Result<Vec<Figure>> {
     let with = flood(lab, "overload")?;
-    reload(&["negotiate=0"])?;
-    let without = flood(lab, "overload baseline");
-    reload(&[])?;
+    let _module = Reloaded::with("negotiate=0");
+    let without = flood(lab, "overload baseline")?;
     let figures = with
         .into_iter()
-        .zip(without?)
+        .zip(without)
         .map(|((name, value, unit), (_, baseline, _))| {
             Figure::new(format!("overload/{name}"), value, unit).beside("without credits", baseline)
         });

@@ -4,12 +4,15 @@
 
 use crate::{
     Result,
-    lab::{Lab, run},
+    lab::Lab,
     report::{Figure, MILLISECONDS},
 };
+use rv_fixture::try_run;
 
 fn one_way_milliseconds(mode: &str) -> Result<f64> {
-    let microseconds: f64 = run("tests/bench/pingpong", &[mode])?.trim().parse()?;
+    let microseconds: f64 = try_run(&format!("tests/bench/pingpong {mode}"))?
+        .trim()
+        .parse()?;
     Ok(microseconds / 1e3)
 }
 

@@ -8,11 +8,12 @@ use crate::{
     lab::{Lab, sleep_until},
     meter::{Cost, await_freed_memory, kernel_kib},
     paths::{Path, RvPath},
-    rank::Rank,
     report::{Figure, INSTRUCTIONS, KIB, MILLISECONDS},
+    steps::{attach_each, connect},
     worker::Worker,
 };
 use rv::sys::rv_post_write_params_in;
+use rv_fixture::Rank;
 
 const RANKS: usize = 32;
 /// Enough that the CQs which peers share take their part.
@@ -22,20 +23,20 @@ const FAILURES: usize = 4;
 
 pub fn further_rank(lab: &Lab) -> Result<Vec<Figure>> {
     let ([node], job) = (lab.nodes()?, lab.new_job());
-    let workers = (0..RANKS).map(|_| Worker::spawn(|| Rank::join(node, &job)));
-    let workers = workers.collect::<Result<Vec<_>>>()?;
-    let _first = Rank::join(node, &job)?;
-    workers.iter().try_for_each(Worker::warm_up)?;
+    let workers = (0..RANKS).map(|_| Worker::spawn(|| Rank::attach(node, &job)));
+    let workers = Vec::from_iter(workers);
+    let _first = Rank::attach(node, &job);
+    workers.iter().for_each(Worker::warm_up);
+    let toggle = |rank: usize| {
+        workers[rank].toggle();
+        Ok(())
+    };
 
     await_freed_memory();
     let before = kernel_kib()?;
-    let join = lab
-        .meter
-        .each("rank", RANKS, |rank| workers[rank].toggle())?;
+    let join = lab.meter.each("rank", RANKS, toggle)?;
     let memory = (kernel_kib()? - before) / RANKS as f64;
-    let close = lab
-        .meter
-        .each("rank/close", RANKS, |rank| workers[rank].toggle())?;
+    let close = lab.meter.each("rank/close", RANKS, toggle)?;
     Ok(vec![
         Figure::new("rank", join, INSTRUCTIONS).at_most(300_000.0),
         Figure::new("rank/memory", memory, KIB).at_most(64.0),
@@ -47,13 +48,13 @@ pub fn further_rank(lab: &Lab) -> Result<Vec<Figure>> {
 ///
 /// So both ends of every connection measured have a peer already.
 pub fn further_peer(lab: &Lab) -> Result<Vec<Figure>> {
-    let ranks = Rank::join_each(lab.nodes::<{ PEERS + 1 }>()?, &lab.new_job())?;
+    let ranks = attach_each(lab.nodes::<{ PEERS + 1 }>()?, &lab.new_job());
     let [hub, others @ ..] = ranks.as_slice() else {
         return Err("no nodes".into());
     };
     others
         .iter()
-        .try_for_each(|other| hub.link(other).map(drop))?;
+        .try_for_each(|other| connect(hub, other).map(drop))?;
     let pairs = (0..PEERS).flat_map(|one| (0..one).map(move |other| (one, other)));
     let pairs = Vec::from_iter(pairs);
 
@@ -61,7 +62,7 @@ pub fn further_peer(lab: &Lab) -> Result<Vec<Figure>> {
     let before = kernel_kib()?;
     let cost = lab.meter.each("peer", pairs.len(), |pair| {
         let (one, other) = pairs[pair];
-        others[one].link(&others[other]).map(drop)
+        connect(&others[one], &others[other]).map(drop)
     })?;
     let memory = (kernel_kib()? - before) / (2 * pairs.len()) as f64;
     Ok(vec![
