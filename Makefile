@@ -10,7 +10,7 @@ kbuild = headers=$$(scripts/complete-headers "$(KDIR)" "$(METADATA_DIR)") && \
 	$(MAKE) -C "$$headers" M="$(CURDIR)" MO="$(abspath $(BUILD_DIR))"
 release = $$(/sbin/modinfo --field vermagic rv.ko | cut -d " " -f 1)
 
-.PHONY: modules install clean deb demo demo-mpi test soak bench help
+.PHONY: modules install clean deb demo demo-mpi test soak coverage bench help
 
 modules:
 	@scripts/check-kernel "$(KDIR)"
@@ -42,6 +42,9 @@ test:
 soak:
 	@scripts/soak $(if $(SEED),--seed $(SEED)) $(if $(MINUTES),--minutes $(MINUTES)) $(SUITES)
 
+coverage:
+	@scripts/coverage $(SUITES)
+
 bench:
 	@scripts/bench $(ROWS)
 
@@ -54,4 +57,5 @@ help:
 	@echo 'make demo-mpi     run NetPIPE and HPC Challenge on Open MPI likewise'
 	@echo 'make test         run the checks and tests [SUITES="NAME..."]'
 	@echo 'make soak         run the long tests [SUITES="NAME..."] [SEED=N] [MINUTES=N]'
+	@echo 'make coverage     report the code that the tests miss [SUITES="NAME..."]'
 	@echo 'make bench        measure rv beside plain verbs [ROWS="NAME..."]'

@@ -4,12 +4,12 @@
 # put its name in the list. scripts/lib/results.sh has `check`, `cargo_tests` and `ktap`.
 
 # Suites on the debug kernel come last, since it is built while the others run.
-# shellcheck disable=SC2034 # scripts/test reads it.
-TEST_SUITES=(
-	rustfmt shellcheck clippy no-user-mr host make
+GUEST_SUITES=(
 	selftests numa two-node rvctl psm3 mpi
 	selftests-debug
 )
+# shellcheck disable=SC2034 # scripts/test reads it.
+TEST_SUITES=(rustfmt shellcheck clippy no-user-mr host make "${GUEST_SUITES[@]}")
 # shellcheck disable=SC2034 # scripts/soak reads it.
 SOAK_SUITES=(
 	models campaigns slow-debug two-node-debug campaigns-debug fuzz-debug

@@ -86,7 +86,7 @@ need_guest_files() {
 	need_libfabric
 	need_initramfs
 	need_test_modules
-	quietly build_module || die "the module does not build"
+	quietly "build${RV_COVERAGE:+_instrumented}_module" || die "the module does not build"
 	quietly build_tools || die "the tools do not build"
 	need_module_index
 }

@@ -111,6 +111,7 @@ run_guests() {
 		await_guests end || failures+=("$problem")
 	stop_guests
 	show_logs
+	[[ -z ${RV_COVERAGE:-} || $problem ]] || save_coverage
 	for failure in "${failures[@]}"; do
 		say "$failure"
 	done

@@ -106,5 +106,6 @@ run_qemu() {
 	add_share checkout "$CHECKOUT" on
 	add_share run "$RUN/files" on
 	[[ -z $SHARE ]] || add_share share "$SHARE" off
+	[[ -z ${RV_COVERAGE:-} ]] || add_share coverage "$RUN/coverage" off
 	"${qemu[@]}" -pidfile "$RUN/n$node/pid" 2>"$RUN/n$node/qemu.log"
 }
