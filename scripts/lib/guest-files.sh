@@ -86,6 +86,7 @@ need_guest_files() {
 	need_libfabric
 	need_initramfs
 	need_test_modules
+	[[ $1 != debug ]] || need_rxe
 	quietly "build${RV_COVERAGE:+_instrumented}_module" || die "the module does not build"
 	quietly build_tools || die "the tools do not build"
 	need_module_index
@@ -95,6 +96,6 @@ need_guest_files() {
 # running guests alone.
 copy_build_products() {
 	mkdir "$1/bin"
-	cp "$MODULE" "$1/rv.ko"
+	cp "$MODULE" ${RXE_MODULE:+"$RXE_MODULE"} "$1"
 	find "$TOOLS" -maxdepth 1 -type f -executable -exec cp -t "$1/bin" {} +
 }

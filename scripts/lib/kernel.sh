@@ -13,7 +13,7 @@ PACKAGES=$CACHE/linux-$SERIES-packages
 
 # Part of each key. Raise one when its recipe starts to give a different result.
 STOCK_RECIPE=1
-DEBUG_RECIPE=1
+DEBUG_RECIPE=2
 
 # What KASAN instruments, besides modules: the code that is handed rv's memory.
 # With all of the kernel instrumented, an emulated guest is too slow for the selftests.
@@ -21,9 +21,7 @@ SANITIZED='rust/% drivers/infiniband/% fs/eventpoll.o fs/select.o mm/gup.o mm/mm
 SANITIZED+=' kernel/irq_work.o kernel/sched/build_utility.o kernel/time/timer.o kernel/workqueue.o'
 SANITIZED+=' lib/interval_tree.o lib/irq_poll.o lib/list_debug.o lib/scatterlist.o lib/usercopy.o'
 
-# A fault of soft-RoCE's own, which KASAN would report among rv's.
-RXE_PATCH=$CHECKOUT/scripts/debug-kernel-rxe.patch
-RXE_FILE=drivers/infiniband/sw/rxe/rxe_recv.c
+RXE_PATCHES=("$CHECKOUT"/tests/stand-in/patches/*.patch)
 
 # Prints the release and package version of the newest signed kernel whose
 # source is on offer. The newest source is often ahead of the newest image.
@@ -88,9 +86,6 @@ build_debug_kernel() {
 	if dropped=$(without_comments "$fragment" | grep -vxFf "$dir/build/.config"); then
 		die "Kconfig dropped: $dropped"
 	fi
-	# Kbuild prefers a file in the build tree, so the shared source stays as it is.
-	mkdir -p "$dir/build/${RXE_FILE%/*}"
-	patch --output="$dir/build/$RXE_FILE" "$PACKAGES/source/$RXE_FILE" "$RXE_PATCH"
 	# Looking for warnings takes a tenth of the time. Modules are built with them.
 	"${make[@]}" KCFLAGS=-w "KASAN_SANITIZE=\$(if \$(filter $SANITIZED,\$@),,n)" vmlinux modules
 	cp "$dir/build/include/config/kernel.release" "$dir/release"
@@ -109,7 +104,7 @@ need_kernel() {
 		key=$STOCK_RECIPE$(package_versions rustc bindgen gcc)
 		;;
 	debug)
-		key=$DEBUG_RECIPE$SANITIZED$(<"$RXE_PATCH")$(package_versions rustc bindgen clang)
+		key=$DEBUG_RECIPE$SANITIZED$(package_versions rustc bindgen clang)
 		key+=$(without_comments "$CHECKOUT/scripts/debug-kernel.config" | sort)
 		flags=(LLVM=1)
 		;;
@@ -119,4 +114,23 @@ need_kernel() {
 	cached "$KERNEL" "building the $flavour kernel" "build_${flavour}_kernel"
 	# shellcheck disable=SC2034 # For the caller.
 	KERNEL_MAKE=(make -C "$KERNEL/build" "${flags[@]}")
+}
+
+build_rxe() {
+	local dir=$1 patch
+	cp -r "$PACKAGES/source/drivers/infiniband/sw/rxe/." "$dir"
+	for patch in "${RXE_PATCHES[@]}"; do
+		patch --directory="$dir" --strip=5 --input="$patch"
+	done
+	"${KERNEL_MAKE[@]}" -j"$(nproc)" M="$dir" CONFIG_RDMA_RXE=m modules
+}
+
+# Sets RXE_MODULE to the patched rxe for the debug kernel, which has none of its own.
+# It is built apart so that a changed patch does not cost a kernel.
+need_rxe() {
+	local dir
+	dir=$KERNEL/rxe-$(cat "${RXE_PATCHES[@]}" | digest)
+	cached "$dir" "building rxe" build_rxe
+	# shellcheck disable=SC2034 # For the caller.
+	RXE_MODULE=$dir/rdma_rxe.ko
 }
