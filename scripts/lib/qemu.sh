@@ -98,6 +98,8 @@ run_qemu() {
 	local node=$1
 	local qemu=(qemu-system-x86_64 -machine 'q35,sata=off,smbus=off,i8042=off' -nodefaults -display none -no-reboot)
 	add_processor
+	# The IOMMU has to come before all PCI devices. Only the stand-in's DMA goes through it.
+	[[ -z $NIC ]] || qemu+=(-device 'intel-iommu,intremap=off' -device pci-testdev)
 	add_kernel "$node"
 	add_ports "$node"
 	add_network "$node"
