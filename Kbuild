@@ -8,10 +8,10 @@ rustflags-$(CONFIG_INFINIBAND_RV_USER_MR) += --cfg CONFIG_INFINIBAND_RV_USER_MR
 endif
 
 obj-$(CONFIG_INFINIBAND_RV) += rv.o
-rv-y := rv_main.o abstractions/helpers.o abstractions/trace.o
+rv-y := rv_main.o abstractions/helpers.o abstractions/rv/trace.o
 
 ccflags-y += -I$(src)/include/uapi
-CFLAGS_abstractions/trace.o := -I$(src)/abstractions
+CFLAGS_abstractions/rv/trace.o := -I$(src)/abstractions/rv
 
 # For abstractions/compat.rs.
 rustflags-y += $(if $(filter 7.2,$(VERSION).$(PATCHLEVEL)),--cfg linux_7_2)
@@ -43,7 +43,7 @@ $(obj)/bindings_generated.rs: $(src)/abstractions/helpers.c \
 		$(src)/abstractions/bindings.bindgen FORCE
 	$(call if_changed_dep,rv_bindgen)
 
-$(obj)/uapi_generated.rs: $(src)/abstractions/uapi.h $(src)/abstractions/uapi.bindgen FORCE
+$(obj)/uapi_generated.rs: $(src)/abstractions/rv/uapi.h $(src)/abstractions/rv/uapi.bindgen FORCE
 	$(call if_changed_dep,rv_bindgen)
 
 targets += bindings_generated.rs uapi_generated.rs

@@ -3,106 +3,91 @@
 //! A job's connection to one peer: a few lanes, each of which connects and recovers by itself.
 
 mod cause;
-mod directory;
+mod cm_events;
 mod endpoint;
+mod events;
 mod executor;
 mod handshake;
 mod lane;
 mod machine;
-mod mailbox;
 mod peer;
-mod record;
-mod status;
+mod stats;
+mod table;
 mod wire;
 
 pub(crate) use cause::Cause;
-pub(crate) use directory::{Directory, Listing};
 pub(crate) use endpoint::{Endpoint, Settings};
-pub(crate) use peer::{GlobalRoute, Peer, PeerId};
-pub(crate) use record::History;
-pub(crate) use status::Totals;
-pub(crate) use wire::JobKey;
+pub(crate) use events::State;
+pub(crate) use lane::LaneList;
+pub(crate) use peer::{GlobalRoute, Peer, PeerId, Port};
+pub(crate) use stats::{LaneStats, FAILURES, RECOVERIES};
+pub(crate) use table::{ConnectionTable, TableEntry};
+pub(crate) use wire::{JobKey, Role};
 
 use crate::{
-    abstractions::{actor::Actor, rdma::path::Path},
-    rv_rdma::Link,
+    abstractions::{actor::Actor, rdma::path::Path, rv::trace::LaneId, shared::Shared},
+    rv_rdma::{Channels, TrafficCounters},
 };
 use kernel::{
     prelude::*,
     sync::{new_spinlock, Arc, SpinLock},
 };
-use lane::Lane;
-use wire::Role;
+use lane::{Inputs, Lane};
 
 /// A connection. Dropping sleeps. Its lanes live on until it is closed or dropped, and drained.
 pub(crate) struct Connection {
-    link: Link,
+    /// Where writes are posted.
+    pub(crate) channels: Channels,
     lanes: KVec<Actor<Lane>>,
     /// What the first CONN_CONNECT gave.
     path: Pin<KBox<SpinLock<Option<Path>>>>,
-    peer: Peer,
-    role: Role,
-    conn_handle: u64,
+    pub(crate) peer: Peer,
+    pub(crate) role: Role,
+    /// What its events carry.
+    pub(crate) conn_handle: u64,
     endpoint: Arc<Endpoint>,
 }
 
 impl Connection {
-    /// Makes the lanes and their first QPs. Nothing is sent. Its events will carry `conn_handle`.
-    pub(crate) fn new(endpoint: &Arc<Endpoint>, peer: Peer, conn_handle: u64) -> Result<Arc<Self>> {
-        let role = peer.local_role(endpoint).ok_or(EINVAL)?;
+    /// Makes the lanes and their first QPs. Nothing is sent.
+    pub(crate) fn new(
+        endpoint: &Arc<Endpoint>,
+        peer: Peer,
+        conn_handle: u64,
+    ) -> Result<Shared<Self>> {
         let count = endpoint.settings.num_conn;
-        let mut lanes = KVec::with_capacity(count.into(), GFP_KERNEL_ACCOUNT)?;
-        let mut channels = KVec::with_capacity(count.into(), GFP_KERNEL_ACCOUNT)?;
-        let mut executors = KVec::with_capacity(count.into(), GFP_KERNEL_ACCOUNT)?;
-        for index in 0..count {
-            let (lane, executor) = Lane::new(endpoint, peer.id(), role, index, conn_handle)?;
-            channels.push_within_capacity(executor.channel().clone())?;
-            lanes.push_within_capacity(lane)?;
-            executors.push_within_capacity(executor)?;
-        }
-        let connection = Self {
-            link: Link::new(channels),
-            lanes,
+        let mut this = Self {
+            channels: Channels::with_capacity(count.into())?,
+            lanes: KVec::with_capacity(count.into(), GFP_KERNEL_ACCOUNT)?,
             path: KBox::pin_init(new_spinlock!(None), GFP_KERNEL_ACCOUNT)?,
             peer,
-            role,
+            role: peer.local_role(endpoint).ok_or(EINVAL)?,
             conn_handle,
             endpoint: endpoint.clone(),
         };
-        let connection = Arc::new(connection, GFP_KERNEL_ACCOUNT)?;
-        // A started lane keeps itself alive until it is closed, so nothing may fail after this.
-        let lanes = connection.lanes.iter().zip(executors);
-        lanes.for_each(|(lane, executor)| lane.start(executor));
-        Ok(connection)
-    }
-
-    /// The peer, as CONN_CREATE described it.
-    pub(crate) fn peer(&self) -> &Peer {
-        &self.peer
-    }
-
-    /// What its events carry.
-    pub(crate) fn conn_handle(&self) -> u64 {
-        self.conn_handle
-    }
-
-    /// Where writes are posted.
-    #[inline]
-    pub(crate) fn link(&self) -> &Link {
-        &self.link
+        for index in 0..count {
+            let job = endpoint.serial;
+            let id = LaneId {
+                job,
+                conn_handle,
+                index,
+            };
+            let (lane, channel) = Lane::start(endpoint, peer.id(), this.role, id)?;
+            this.lanes.push_within_capacity(lane)?;
+            this.channels.push(channel)?;
+        }
+        Shared::new(this)
     }
 
     /// Records the path, and has a client connect. `EEXIST` if another path has been recorded.
     pub(crate) fn connect(&self, path: Path) -> Result {
-        let recorded = {
-            let mut recorded = self.path.lock();
-            let before = *recorded;
-            recorded.get_or_insert(path);
-            before
-        };
-        match recorded {
-            Some(recorded) if recorded != path => return Err(EEXIST),
-            None if self.role == Role::Client => self.tell_lanes(|mail| mail.path = Some(path)),
+        let mut recorded = self.path.lock();
+        let before = *recorded;
+        recorded.get_or_insert(path);
+        drop(recorded);
+        match before {
+            Some(before) if before != path => return Err(EEXIST),
+            None if self.role == Role::Client => self.tell_lanes(|inputs| inputs.path = Some(path)),
             _ => {}
         }
         Ok(())
@@ -111,51 +96,28 @@ impl Connection {
     /// Whether all lanes are or have been connected. The first that has not been, or has failed
     /// for good, decides: the latter gives `EIO`.
     pub(crate) fn is_connected(&self) -> Result<bool> {
-        for channel in self.link.channels() {
-            if channel.conn_count()? == 0 {
-                return Ok(false);
-            }
-        }
-        Ok(true)
+        let mut counts = self.channels.iter().map(|channel| channel.conn_count());
+        let first = counts.find(|count| !matches!(count, Ok(1..)));
+        first.map_or(Ok(true), |count| count.map(|_| false))
     }
 
     /// Whether any lane has failed for good.
     pub(crate) fn has_failed(&self) -> bool {
-        let mut channels = self.link.channels().iter();
-        channels.any(|channel| channel.conn_count().is_err())
+        self.channels.iter().any(|c| c.conn_count().is_err())
     }
 
-    /// Adds the counters of one lane, or of all, to `totals`. `EINVAL` if there is no such lane.
-    pub(crate) fn count_into(&self, totals: &mut Totals, only: Option<u8>) -> Result {
-        if only.is_some_and(|index| usize::from(index) >= self.lanes.len()) {
-            return Err(EINVAL);
-        }
-        let lanes = self.lanes.iter().zip(self.link.channels()).zip(0..);
-        for ((lane, channel), _) in lanes.filter(|(_, index)| only.is_none_or(|o| o == *index)) {
-            totals.add(self.role, lane.record(), channel);
-        }
-        Ok(())
-    }
-
-    /// Tells the lanes that their port or GID has gone, or come back.
-    pub(crate) fn port_changed(&self, is_usable: bool) {
-        self.tell_lanes(|mail| match is_usable {
-            true => mail.port_up = true,
-            false => mail.port_down = true,
-        });
-    }
-
-    /// Fails every lane for good.
-    pub(crate) fn fail(&self, cause: Cause) {
-        self.tell_lanes(|mail| mail.fatal = Some(cause));
+    /// A copy of each lane's state and counters.
+    pub(crate) fn lane_stats(&self) -> impl Iterator<Item = (LaneStats, TrafficCounters)> + '_ {
+        let stats = self.lanes.iter().map(|lane| *lane.stats.lock());
+        stats.zip(self.channels.iter().map(|channel| channel.counters()))
     }
 
     /// Has the lanes end, in the background, once their writes have completed.
     pub(crate) fn close(&self) {
-        self.tell_lanes(|mail| mail.close = true);
+        self.tell_lanes(|inputs| inputs.released = true);
     }
 
-    fn tell_lanes(&self, write: impl Fn(&mut mailbox::Mail)) {
+    fn tell_lanes(&self, write: impl Fn(&mut Inputs)) {
         self.lanes.iter().for_each(|lane| Lane::tell(lane, &write));
     }
 }

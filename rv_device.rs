@@ -7,13 +7,13 @@ use crate::{
         actor::{Actor, Task},
         rdma::{
             address::{Address, Gid},
-            client::Event,
+            client::DeviceEvent,
             device::Device,
         },
     },
-    rv_conn::{Cause, Directory, Settings},
-    rv_job::{self, Job, JobId},
-    rv_quota::Account,
+    rv_conn::{Cause, ConnectionTable, LaneList, Settings},
+    rv_job::{self, DeviceResources, Job, JobId},
+    rv_quota::UserQuota,
     rv_rdma::Vectors,
     rv_ring::Ring,
     rv_table::collect,
@@ -28,7 +28,7 @@ use kernel::{
 };
 
 /// The job that a file asks to be part of.
-pub(crate) struct JobRequest {
+pub(crate) struct JobParams {
     pub(crate) id: JobId,
     pub(crate) gid: Gid,
     pub(crate) settings: Settings,
@@ -41,32 +41,33 @@ pub(crate) struct Adapter {
     #[pin]
     jobs: Mutex<RBTree<JobId, Arc<Job>>>,
     has_failed: AtomicFlag,
-    directory: Arc<Directory>,
-    vectors: Arc<Vectors>,
-    device: Device,
+    pub(crate) resources: DeviceResources,
 }
 
 impl Adapter {
     /// Starts to keep track of `device`.
     pub(crate) fn new(device: Device) -> Result<Actor<Self>> {
-        let (directory, vectors) = (Directory::new(&device)?, Vectors::new(&device)?);
+        let resources = DeviceResources {
+            table: ConnectionTable::new(&device)?,
+            lanes: LaneList::new()?,
+            vectors: Vectors::new(&device)?,
+            device,
+        };
         Actor::new(pin_init!(Self {
             jobs <- new_mutex!(RBTree::new()),
             has_failed: AtomicFlag::new(false),
-            directory,
-            vectors,
-            device,
+            resources,
         }))
     }
 
     /// The device.
     pub(crate) fn device(&self) -> &Device {
-        &self.device
+        &self.resources.device
     }
 
     /// Passes an event on to the jobs, later: the core may hold locks that they need.
-    pub(crate) fn notify(this: &Actor<Self>, event: Event) {
-        if let Event::Fatal = event {
+    pub(crate) fn notify(this: &Actor<Self>, event: DeviceEvent) {
+        if let DeviceEvent::Fatal = event {
             this.has_failed.xchg(true, Full);
         }
         this.wake();
@@ -77,23 +78,18 @@ impl Adapter {
         collect(self.jobs.lock().values().filter(|job| wanted(job)).cloned())
     }
 
-    /// Fails every connection for good.
-    pub(crate) fn fail(&self, cause: Cause) {
-        self.jobs.lock().values().for_each(|job| job.fail(cause));
-    }
-
     /// Adds the calling process's file, whose events go to `ring`, to a job that may be new.
     pub(crate) fn join(
         this: &Actor<Self>,
-        request: &JobRequest,
-        account: Account,
+        request: &JobParams,
+        quota: UserQuota,
         ring: &Actor<Ring>,
     ) -> Result<Member> {
-        let JobRequest { id, gid, settings } = *request;
+        let JobParams { id, gid, settings } = *request;
         let mut jobs = this.jobs.lock();
         let job = match jobs.get(&id) {
             Some(job) => {
-                let endpoint = job.endpoint();
+                let endpoint = &job.endpoint;
                 if (endpoint.settings, endpoint.address.gid()) != (settings, gid) {
                     return Err(EBUSY);
                 }
@@ -103,24 +99,17 @@ impl Adapter {
                 job.clone()
             }
             None => {
-                let address = Address::at(&this.device, id.port.into(), id.gid_index)?;
+                let address = Address::at(this.device(), id.port.into(), id.gid_index)?;
                 if address.gid() != gid || !rv_job::is_in_callers_namespace(&address) {
                     return Err(ENOENT);
                 }
-                let job = Job::new(
-                    id,
-                    address,
-                    settings,
-                    account,
-                    &this.directory,
-                    &this.vectors,
-                )?;
+                let job = Job::new(id, address, settings, quota, &this.resources)?;
                 jobs.try_create_and_insert(id, job.clone(), GFP_KERNEL_ACCOUNT)?;
                 job
             }
         };
         // A new job has room, so this leaves none without files behind.
-        let index = job.endpoint().router.join(ring)?;
+        let index = job.endpoint.router.join(ring)?;
         Ok(Member {
             adapter: this.clone(),
             job,
@@ -132,38 +121,27 @@ impl Adapter {
 impl Task for Adapter {
     fn run(this: &Actor<Self>) {
         if this.has_failed.xchg(false, Full) {
-            this.fail(Cause::DeviceFailed);
+            this.resources.lanes.fail(Cause::DeviceFailed);
         }
         this.jobs.lock().values().for_each(|job| job.check_port());
     }
 }
 
-/// A file's place in a job. Dropping sleeps. Nobody can join a job whose last member has gone.
+/// A file's membership of a job. Dropping sleeps. Nobody can join a job whose last member has gone.
 pub(crate) struct Member {
     adapter: Actor<Adapter>,
-    job: Arc<Job>,
-    index: u32,
-}
-
-impl Member {
-    /// The job.
-    pub(crate) fn job(&self) -> &Arc<Job> {
-        &self.job
-    }
-
+    pub(crate) job: Arc<Job>,
     /// The file's `rv_index`.
-    pub(crate) fn index(&self) -> u32 {
-        self.index
-    }
+    pub(crate) index: u32,
 }
 
 impl Drop for Member {
     fn drop(&mut self) {
         let mut jobs = self.adapter.jobs.lock();
-        let router = &self.job.endpoint().router;
+        let router = &self.job.endpoint.router;
         router.leave(self.index);
         if router.count() == 0 {
-            jobs.remove(self.job.id());
+            jobs.remove(&self.job.id);
         }
     }
 }

@@ -1,28 +1,28 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! `/dev/rv`. `docs/abi.md` describes each command.
+//! `/dev/rv`: the only code that knows the layouts of the ABI. `docs/abi.md` describes each command.
 
 mod attach;
-mod attachment;
 mod connection;
-mod handles;
 mod memory;
-pub(crate) mod node;
 mod post;
+mod ring;
+mod stats;
 mod status;
 
 use crate::{
     abstractions::{
         actor::Actor,
         misc_device::{Operations, Readiness},
+        rv::uapi::{self, rv_capability_params},
         shared::Shared,
-        uapi::{self, rv_capability_params, rv_event_stats_params_out},
     },
+    rv_attachment::Attachment,
+    rv_node::Node,
     rv_params,
     rv_quota::{Charge, Resource},
     rv_ring::Ring,
 };
-use attachment::Attachment;
 use kernel::{
     fs,
     mm::virt::VmaNew,
@@ -33,7 +33,6 @@ use kernel::{
         SetOnce,
     },
 };
-use node::Node;
 
 /// An ABI version, as a number that can be compared.
 const fn version(major: u16, minor: u16) -> u32 {
@@ -107,11 +106,6 @@ impl File {
         Ok(())
     }
 
-    fn event_stats(&self, argument: UserPtr) -> Result {
-        let stats = self.attached().map(|_| self.ring.stats());
-        uapi::write::<rv_event_stats_params_out>(argument, &stats.unwrap_or_default())
-    }
-
     /// The commands that are not on the path of every message.
     #[inline(never)]
     fn control(&self, command: u32, argument: UserPtr) -> Result<isize> {
@@ -147,7 +141,7 @@ impl Operations for File {
 
     fn open(node: &Node) -> Result<Pin<KBox<Self>>> {
         let file = Self {
-            _charge: node.ledger().current_account().charge(Resource::Files, 1)?,
+            _charge: node.quotas.of_current_user().charge(Resource::Files, 1)?,
             attachment: SetOnce::new(),
             claimed: AtomicFlag::new(false),
             version: Atomic::new(0),
@@ -173,7 +167,7 @@ impl Operations for File {
 
     fn mmap(&self, vma: &VmaNew) -> Result {
         let attachment = self.attached().map_err(|_| EINVAL)?;
-        self.ring.map(attachment.ring_slots, vma)
+        self.ring.map(attachment.ring_slots, ring::write_slot, vma)
     }
 
     fn poll(&self, file: &fs::File, table: PollTable<'_>) -> Readiness {

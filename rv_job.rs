@@ -4,15 +4,18 @@
 
 use crate::{
     abstractions::{
+        compat::not_supported,
         process::NetNamespace,
-        rdma::{address::Address, cgroup::ObjectCharge, pd::ProtectionDomain},
+        rdma::{address::Address, cgroup::ObjectCharge, device::Device, pd::ProtectionDomain},
         shared::Shared,
     },
-    rv_conn::{Cause, Connection, Directory, Endpoint, JobKey, Listing, Peer, PeerId, Settings},
+    rv_conn::{
+        Connection, ConnectionTable, Endpoint, JobKey, LaneList, Peer, PeerId, Settings, TableEntry,
+    },
     rv_log::limited,
     rv_mr_cache::Pool,
-    rv_quota::{Account, Charge, Resource},
-    rv_rdma::{CqPool, Router, Sender, Size, Vectors},
+    rv_quota::{Charge, Resource, UserQuota},
+    rv_rdma::{CqPool, LaneSize, Router, Vectors},
     rv_table::collect,
 };
 use core::cmp::Reverse;
@@ -20,7 +23,7 @@ use kernel::{
     prelude::*,
     rbtree::RBTree,
     sync::{
-        atomic::{Atomic, Relaxed},
+        atomic::{Atomic, AtomicFlag, Relaxed},
         new_mutex, Arc, Mutex,
     },
 };
@@ -37,31 +40,47 @@ pub(crate) struct JobId {
     pub(crate) key: JobKey,
 }
 
+/// What the jobs of a device share.
+pub(crate) struct DeviceResources {
+    pub(crate) table: Arc<ConnectionTable>,
+    pub(crate) lanes: LaneList,
+    pub(crate) vectors: Arc<Vectors>,
+    pub(crate) device: Device,
+}
+
+/// Refuses a device on which a job would be unsafe, or could register nothing.
+fn check_kernel_mode(device: &Device) -> Result {
+    let obstacle = match device.limits() {
+        _ if device.quirks().key_zero_reaches_all_memory => {
+            "it would let peers write to all of memory"
+        }
+        limits if !limits.has_fast_reg => "it has no fast registration",
+        limits if !limits.has_page_size => "it cannot register pages of this kernel's size",
+        _ => return Ok(()),
+    };
+    limited!(pr_warn!("{device}: no KERNEL mode: {obstacle}\n"));
+    Err(not_supported())
+}
+
 struct Entry {
-    connection: Arc<Connection>,
+    connection: Shared<Connection>,
     /// The files that have a handle for it.
     holders: usize,
     /// `None` once it has failed and been released, which makes way for a new one.
-    listing: Option<Listing>,
+    table_entry: Option<TableEntry>,
 }
 
 /// A peer's connections, newest first.
 type Key = (PeerId, Reverse<u64>);
 
 fn key_of(connection: &Connection) -> Key {
-    (connection.peer().id(), Reverse(connection.conn_handle()))
+    (connection.peer.id(), Reverse(connection.conn_handle))
 }
 
+#[derive(Default)]
 struct Connections {
     entries: RBTree<Key, Entry>,
     last_conn_handle: u64,
-    port_is_usable: bool,
-}
-
-impl Connections {
-    fn all(&self) -> impl Iterator<Item = &Connection> {
-        self.entries.values().map(|entry| &*entry.connection)
-    }
 }
 
 /// A job. Everything here sleeps.
@@ -69,10 +88,13 @@ impl Connections {
 pub(crate) struct Job {
     #[pin]
     connections: Mutex<Connections>,
-    id: JobId,
-    endpoint: Arc<Endpoint>,
-    pool: Shared<Pool>,
-    directory: Arc<Directory>,
+    port_is_usable: AtomicFlag,
+    pub(crate) id: JobId,
+    /// Its end of every connection.
+    pub(crate) endpoint: Arc<Endpoint>,
+    /// Where its kernel MRs come from.
+    pub(crate) pool: Shared<Pool>,
+    table: Arc<ConnectionTable>,
     _charges: (Charge, ObjectCharge),
 }
 
@@ -82,96 +104,63 @@ impl Job {
         id: JobId,
         address: Address,
         settings: Settings,
-        account: Account,
-        directory: &Arc<Directory>,
-        vectors: &Arc<Vectors>,
+        quota: UserQuota,
+        shared: &DeviceResources,
     ) -> Result<Arc<Self>> {
         let device = address.device();
-        let charges = (
-            account.charge(Resource::Jobs, 1)?,
-            ObjectCharge::new(device)?,
-        );
-        let lanes = u32::from(settings.num_conn);
-        let writes = settings.q_depth.saturating_add(lanes).saturating_sub(1);
-        let writes = writes.checked_div(lanes).ok_or(EINVAL)?;
-        let lane_size = Size::new(writes, device.limits());
-        let pd = ProtectionDomain::new(device).inspect_err(|_| {
-            if let Some(obstacle) = device.kernel_domain_obstacle() {
-                limited!(pr_warn!("{device}: no KERNEL mode: {obstacle}\n"));
-            }
-        })?;
+        check_kernel_mode(device)?;
+        let charges = (quota.charge(Resource::Jobs, 1)?, ObjectCharge::new(device)?);
+        let lane_size = LaneSize::new(settings.q_depth, settings.num_conn, device.limits());
+        let pd = ProtectionDomain::new(device)?;
         let pool = Pool::new(&pd, &address)?;
         let router = Router::new(settings.index_bits)?;
+        let vectors = shared.vectors.clone();
+        let cqs = CqPool::new(pd, lane_size, router.clone(), vectors, quota.clone())?;
         let endpoint = Endpoint {
             serial: NEXT_SERIAL.fetch_add(1, Relaxed),
-            queues: CqPool::new(
-                pd,
-                lane_size,
-                router.clone(),
-                vectors.clone(),
-                account.clone(),
-            )?,
+            cqs,
+            lanes: shared.lanes.clone(),
             address,
             loc_addr: id.loc_addr,
             key: id.key,
-            account,
+            quota,
             settings,
             lane_size,
             router,
         };
         let endpoint = Arc::new(endpoint, GFP_KERNEL_ACCOUNT)?;
         let job = pin_init!(Self {
-            connections <- new_mutex!(Connections {
-                entries: RBTree::new(),
-                last_conn_handle: 0,
-                port_is_usable: endpoint.address.is_usable(),
-            }),
+            connections <- new_mutex!(Connections::default()),
+            port_is_usable: AtomicFlag::new(endpoint.address.is_usable()),
             id,
             endpoint,
             pool,
-            directory: directory.clone(),
+            table: shared.table.clone(),
             _charges: charges,
         });
         Arc::pin_init(job, GFP_KERNEL_ACCOUNT)
     }
 
-    /// What it was started with.
-    pub(crate) fn id(&self) -> &JobId {
-        &self.id
-    }
-
-    /// Its end of every connection.
-    pub(crate) fn endpoint(&self) -> &Endpoint {
-        &self.endpoint
-    }
-
-    /// Where its kernel MRs come from.
-    pub(crate) fn pool(&self) -> &Shared<Pool> {
-        &self.pool
-    }
-
     /// The writes that a connection can have in flight. The device may allow fewer than were asked.
     pub(crate) fn q_depth(&self) -> u32 {
-        let Settings {
-            q_depth, num_conn, ..
-        } = self.endpoint.settings;
-        q_depth.min(self.endpoint.lane_size.writes() * u32::from(num_conn))
+        let most = self.endpoint.lane_size.writes * u32::from(self.endpoint.settings.num_conn);
+        most.min(self.endpoint.settings.q_depth)
     }
 
     /// Its connections, as they are now.
-    pub(crate) fn connections(&self) -> Result<KVVec<Arc<Connection>>> {
+    pub(crate) fn connections(&self) -> Result<KVVec<Shared<Connection>>> {
         let entries = &self.connections.lock().entries;
         collect(entries.values().map(|entry| entry.connection.clone()))
     }
 
     /// Finds or makes the connection to `peer`. `EEXIST` if it exists with other attributes.
-    pub(crate) fn hold(this: &Arc<Self>, peer: Peer) -> Result<Hold> {
+    pub(crate) fn get_connection(this: &Arc<Self>, peer: Peer) -> Result<ConnectionRef> {
         let connections = &mut *this.connections.lock();
         let newest = (peer.id(), Reverse(u64::MAX));
         let mut cursor = connections.entries.cursor_lower_bound_mut(&newest);
         let connection = match cursor.as_mut().map(|cursor| cursor.current_mut()) {
-            Some(((id, _), entry)) if *id == peer.id() && entry.listing.is_some() => {
-                if *entry.connection.peer() != peer {
+            Some(((id, _), entry)) if *id == peer.id() && entry.table_entry.is_some() => {
+                if entry.connection.peer != peer {
                     return Err(EEXIST);
                 }
                 entry.holders += 1;
@@ -187,19 +176,19 @@ impl Job {
                 ENOMEM
             })?,
         };
-        Ok(Hold {
+        Ok(ConnectionRef {
             job: this.clone(),
             connection,
         })
     }
 
-    fn add(&self, connections: &mut Connections, peer: Peer) -> Result<Arc<Connection>> {
+    fn add(&self, connections: &mut Connections, peer: Peer) -> Result<Shared<Connection>> {
         connections.last_conn_handle += 1;
         let connection = Connection::new(&self.endpoint, peer, connections.last_conn_handle)?;
         let entry = Entry {
             connection: connection.clone(),
             holders: 1,
-            listing: Some(Directory::list(&self.directory, &connection)?),
+            table_entry: Some(ConnectionTable::insert(&self.table, &connection)?),
         };
         let entries = &mut connections.entries;
         entries.try_create_and_insert(key_of(&connection), entry, GFP_KERNEL_ACCOUNT)?;
@@ -208,23 +197,10 @@ impl Job {
 
     /// Tells the lanes if the port or the GID has gone or come back since the last call.
     pub(crate) fn check_port(&self) {
-        let connections = &mut *self.connections.lock();
-        let is_usable = self.endpoint.address.is_usable();
-        if core::mem::replace(&mut connections.port_is_usable, is_usable) != is_usable {
-            connections.all().for_each(|c| c.port_changed(is_usable));
+        let (endpoint, is_usable) = (&self.endpoint, self.endpoint.address.is_usable());
+        if self.port_is_usable.xchg(is_usable, Relaxed) != is_usable {
+            endpoint.lanes.port_changed(endpoint.serial, is_usable);
         }
-    }
-
-    /// Fails every connection for good.
-    pub(crate) fn fail(&self, cause: Cause) {
-        self.connections.lock().all().for_each(|c| c.fail(cause));
-    }
-
-    /// Fails the QPs that have writes of `sender`. Their lanes recover for the other files.
-    pub(crate) fn abandon_writes_of(&self, sender: &Shared<Sender>) {
-        let connections = self.connections.lock();
-        let channels = connections.all().flat_map(|c| c.link().channels());
-        channels.for_each(|channel| channel.abandon_writes_of(sender));
     }
 }
 
@@ -237,29 +213,24 @@ pub(crate) fn is_in_callers_namespace(address: &Address) -> bool {
 }
 
 /// One file's claim on a connection, which is closed with the last. Dropping sleeps.
-pub(crate) struct Hold {
+pub(crate) struct ConnectionRef {
     job: Arc<Job>,
-    connection: Arc<Connection>,
+    pub(crate) connection: Shared<Connection>,
 }
 
-impl Hold {
-    /// The connection.
-    pub(crate) fn connection(&self) -> &Arc<Connection> {
-        &self.connection
-    }
-
+impl ConnectionRef {
     /// Lets go. If the connection has failed, the next file that asks for its peer gets a new one,
     /// without waiting for the other holders.
     pub(crate) fn release(self) {
         let mut connections = self.job.connections.lock();
         let entry = connections.entries.get_mut(&key_of(&self.connection));
         if let Some(entry) = entry.filter(|_| self.connection.has_failed()) {
-            entry.listing = None;
+            entry.table_entry = None;
         }
     }
 }
 
-impl Drop for Hold {
+impl Drop for ConnectionRef {
     fn drop(&mut self) {
         let key = key_of(&self.connection);
         let entries = &mut self.job.connections.lock().entries;

@@ -14,6 +14,7 @@
 )]
 
 mod abstractions;
+mod rv_attachment;
 mod rv_clock;
 mod rv_conn;
 mod rv_device;
@@ -21,15 +22,27 @@ mod rv_file;
 mod rv_job;
 mod rv_log;
 mod rv_mr_cache;
+mod rv_node;
 mod rv_params;
 mod rv_quota;
 mod rv_rdma;
 mod rv_ring;
 mod rv_table;
 
-use abstractions::{misc_device, rdma::client, shared::Runtime};
+use abstractions::{
+    actor::Actor,
+    misc_device,
+    rdma::{
+        client::{self, DeviceEvent},
+        device::Device,
+    },
+    shared::Runtime,
+};
 use kernel::prelude::*;
-use rv_file::{node::Node, File};
+use rv_conn::Cause;
+use rv_device::Adapter;
+use rv_file::File;
+use rv_node::Node;
 
 module! {
     type: Rv,
@@ -55,5 +68,26 @@ impl kernel::Module for Rv {
             _client: client,
             _runtime: runtime,
         })
+    }
+}
+
+/// The `ib_client`.
+impl client::Client for Node {
+    type Data = (u64, Actor<Adapter>);
+
+    fn add(&self, device: Device) -> Result<Self::Data> {
+        let adapter = Adapter::new(device)?;
+        Ok((self.add_device(&adapter)?, adapter))
+    }
+
+    fn event((_, adapter): &Self::Data, event: DeviceEvent) {
+        Adapter::notify(adapter, event);
+    }
+
+    fn remove(&self, (number, adapter): Self::Data) {
+        let files = self.remove_device(number);
+        // First, so that no file has to wait for its writes.
+        adapter.resources.lanes.fail(Cause::DeviceRemoved);
+        files.for_each(|file| file.detach());
     }
 }

@@ -50,40 +50,40 @@ impl Resource {
 
 /// What each user holds now.
 #[derive(Clone)]
-pub(crate) struct Ledger(Arc<Mutex<RBTree<(u32, Resource), usize>>>);
+pub(crate) struct Quotas(Arc<Mutex<RBTree<(u32, Resource), usize>>>);
 
-impl Ledger {
-    /// An empty ledger.
+impl Quotas {
+    /// Nobody holds anything yet.
     pub(crate) fn new() -> Result<Self> {
         Arc::pin_init(new_mutex!(RBTree::new()), GFP_KERNEL).map(Self)
     }
 
-    /// The account of the calling process's user.
-    pub(crate) fn current_account(&self) -> Account {
-        Account {
-            ledger: self.clone(),
+    /// The quota of the calling process's user.
+    pub(crate) fn of_current_user(&self) -> UserQuota {
+        UserQuota {
+            quotas: self.clone(),
             uid: process::uid(),
         }
     }
 }
 
-/// One user's part of the ledger.
+/// What one user holds now.
 #[derive(Clone)]
-pub(crate) struct Account {
-    ledger: Ledger,
+pub(crate) struct UserQuota {
+    quotas: Quotas,
     uid: u32,
 }
 
-impl Account {
+impl UserQuota {
     /// The user.
     pub(crate) fn uid(&self) -> u32 {
         self.uid
     }
 
-    /// Books `amount`, unless that would pass the limit.
+    /// Charges `amount`, unless that would pass the limit.
     pub(crate) fn charge(&self, resource: Resource, amount: usize) -> Result<Charge> {
         let (uid, key) = (self.uid, (self.uid, resource));
-        let mut held = self.ledger.0.lock();
+        let mut held = self.quotas.0.lock();
         let total = held.get(&key).unwrap_or(&0).saturating_add(amount);
         let limit = resource.limit();
         if total > limit {
@@ -98,7 +98,7 @@ impl Account {
             None => drop(held.try_create_and_insert(key, total, GFP_KERNEL)?),
         }
         Ok(Charge {
-            ledger: self.ledger.clone(),
+            quotas: self.quotas.clone(),
             key,
             amount,
         })
@@ -107,14 +107,14 @@ impl Account {
 
 /// An amount that a user holds. Dropping sleeps, and gives it back.
 pub(crate) struct Charge {
-    ledger: Ledger,
+    quotas: Quotas,
     key: (u32, Resource),
     amount: usize,
 }
 
 impl Drop for Charge {
     fn drop(&mut self) {
-        let mut held = self.ledger.0.lock();
+        let mut held = self.quotas.0.lock();
         match held.get_mut(&self.key) {
             Some(total) if *total > self.amount => *total -= self.amount,
             _ => drop(held.remove(&self.key)),

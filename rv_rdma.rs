@@ -10,46 +10,53 @@ mod counters;
 mod cq_pool;
 mod credits;
 mod dispatch;
-mod grace;
 mod router;
 mod size;
 mod vectors;
 
 pub(crate) use channel::{Channel, Fault};
-pub(crate) use cq_pool::{CqPool, Seat};
-pub(crate) use grace::Grace;
+pub(crate) use counters::TrafficCounters;
+pub(crate) use cq_pool::{CqPool, CqReservation};
 pub(crate) use router::Router;
-pub(crate) use size::Size;
+pub(crate) use size::LaneSize;
 pub(crate) use vectors::Vectors;
 
 use crate::{
-    abstractions::{actor::Actor, shared::Shared},
-    rv_mr_cache::{Entries, Store},
+    abstractions::{
+        actor::Actor,
+        rdma::{
+            mr::Region,
+            work_queues::{RdmaWrite, WriteSource},
+        },
+        shared::Shared,
+    },
+    rv_mr_cache::Source,
     rv_ring::Ring,
 };
 use channel::Refusal;
+use core::ops::Deref;
 use kernel::{
     prelude::*,
     sync::atomic::{Atomic, Relaxed},
 };
 
-/// What a write in flight needs of the file that posted it.
-pub(crate) struct Sender {
+/// What is kept of a write until it has completed.
+pub(crate) struct WriteContext {
+    pub(crate) source: Source,
+    /// Where its event goes.
     pub(crate) ring: Actor<Ring>,
-    pub(crate) store: Actor<Store>,
+    pub(crate) wr_id: u64,
 }
 
-/// A write that a process has asked for. None of it is trusted.
-#[derive(Clone, Copy, Default)]
-pub(crate) struct Write {
-    pub(crate) mr_handle: u64,
-    pub(crate) local_address: u64,
-    pub(crate) remote_address: u64,
-    pub(crate) wr_id: u64,
-    pub(crate) len: u32,
-    pub(crate) remote_key: u32,
-    pub(crate) immediate: u32,
+impl WriteSource for WriteContext {
+    #[inline]
+    fn region(&self) -> Option<&Region> {
+        self.source.region()
+    }
 }
+
+/// A write to post.
+pub(crate) type Write = RdmaWrite<WriteContext>;
 
 /// Where some writes went.
 pub(crate) struct Posted {
@@ -60,72 +67,56 @@ pub(crate) struct Posted {
     pub(crate) conn_count: u32,
 }
 
-/// The lanes of a connection, as those who post see them.
-pub(crate) struct Link {
+/// The channels of a connection, in the order of their lanes.
+pub(crate) struct Channels {
     channels: KVec<Shared<Channel>>,
     /// The lane to try first. Posts that race may take the same one, which does no harm.
-    turn: Atomic<u32>,
+    next: Atomic<u32>,
 }
 
-impl Link {
-    /// Takes the channels in the order of their lanes.
-    pub(crate) fn new(channels: KVec<Shared<Channel>>) -> Self {
-        Self {
-            channels,
-            turn: Atomic::new(0),
-        }
-    }
-
-    /// The channels, in the order of their lanes.
-    #[inline]
-    pub(crate) fn channels(&self) -> &[Shared<Channel>] {
-        &self.channels
-    }
-
-    /// Posts one or more of `writes`, from the first on, as one chain on the next lane with room.
-    ///
-    /// `entries` are those of the sender's store.
-    #[inline]
-    pub(crate) fn post(
-        &self,
-        sender: &Shared<Sender>,
-        entries: &mut Entries,
-        writes: &[Write],
-    ) -> Result<Posted> {
-        if sender.ring.is_backed_up() {
-            return Err(EAGAIN);
-        }
-        let mut refusal = Refusal::NeverConnected;
-        let mut lane = self.turn.load(Relaxed) as usize;
-        for _ in 0..self.channels.len() {
-            let channel = self.channels.get(lane).ok_or(EINVAL)?;
-            let next = if lane + 1 < self.channels.len() {
-                lane + 1
-            } else {
-                0
-            };
-            match channel.post(sender, entries, writes)? {
-                Ok((writes, conn_count)) => {
-                    self.turn.store(next as u32, Relaxed);
-                    return Ok(Posted {
-                        writes,
-                        lane: lane as u8,
-                        conn_count,
-                    });
-                }
-                Err(Refusal::Failed) => {
-                    self.turn.store(next as u32, Relaxed);
-                    return Err(EIO);
-                }
-                Err(other) => refusal = refusal.max(other),
-            }
-            lane = next;
-        }
-        Err(match refusal {
-            Refusal::NeverConnected => EINVAL,
-            Refusal::Full => ENOMEM,
-            Refusal::NotNow => EAGAIN,
-            Refusal::Failed => EIO,
+impl Channels {
+    /// None yet, with room for `count`.
+    pub(crate) fn with_capacity(count: usize) -> Result<Self> {
+        Ok(Self {
+            channels: KVec::with_capacity(count, GFP_KERNEL_ACCOUNT)?,
+            next: Atomic::new(0),
         })
+    }
+
+    /// Adds the next lane's.
+    pub(crate) fn push(&mut self, channel: Shared<Channel>) -> Result {
+        Ok(self.channels.push_within_capacity(channel)?)
+    }
+
+    /// Posts one or more of `writes` as one chain on the next lane with room. `EINVAL` for none.
+    ///
+    /// They are taken only by that lane, under its lock.
+    #[inline]
+    pub(crate) fn post(&self, mut writes: impl Iterator<Item = Write>) -> Result<Posted> {
+        let (mut lane, mut error) = (self.next.load(Relaxed) as usize, EINVAL);
+        for _ in 0..self.len() {
+            let result = self.get(lane).ok_or(EINVAL)?.post(&mut writes);
+            lane = if lane + 1 < self.len() { lane + 1 } else { 0 };
+            match result {
+                Ok(_) | Err(Refusal::Failed) => {
+                    self.next.store(lane as u32, Relaxed);
+                    return result.map_err(|_| EIO);
+                }
+                Err(Refusal::BadWrite(error)) => return Err(error),
+                Err(Refusal::NotNow) => error = EAGAIN,
+                Err(Refusal::Full) if error != EAGAIN => error = ENOMEM,
+                Err(Refusal::Full | Refusal::NeverConnected) => {}
+            }
+        }
+        Err(error)
+    }
+}
+
+impl Deref for Channels {
+    type Target = [Shared<Channel>];
+
+    #[inline]
+    fn deref(&self) -> &Self::Target {
+        &self.channels
     }
 }

@@ -9,8 +9,9 @@ mod cursor;
 mod held;
 mod memory;
 
-pub(crate) use held::{Backlog, Spares};
-pub(crate) use memory::{Event, EventKind};
+pub(crate) use cursor::{HEADER_SIZE, SLOT_SIZE};
+pub(crate) use held::{Backlog, HeldEventPool};
+pub(crate) use memory::{EventCounters, EventKind, RingEvent, SlotWriter, HEAD, LOST, TAIL};
 
 use crate::{
     abstractions::{
@@ -18,7 +19,6 @@ use crate::{
         compat::PollCondVarBox,
         lock::{new_spinlock_bh, SpinLockBh},
         misc_device::Readiness,
-        uapi::rv_event_stats_params_out,
     },
     rv_clock::now,
 };
@@ -40,6 +40,13 @@ use memory::Memory;
 /// The timer starts at the first pause, and tends to the second while the reader stands still.
 const SHORTEST_PAUSE: Delta = Delta::from_millis(1);
 const LONGEST_PAUSE: Delta = Delta::from_millis(20);
+
+/// Whether a process had read all of its events when more came.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Reader {
+    Waiting,
+    Behind,
+}
 
 struct State {
     memory: Option<Memory>,
@@ -87,32 +94,34 @@ impl Ring {
     }
 
     /// Creates the ring's memory, with `slots` slots. A file can do that once.
-    pub(crate) fn map(&self, slots: u32, vma: &VmaNew) -> Result {
+    pub(crate) fn map(&self, slots: u32, writer: SlotWriter, vma: &VmaNew) -> Result {
         if self.mapped.xchg(true, Relaxed) {
             return Err(EINVAL);
         }
-        let memory = Memory::map(slots, vma).inspect_err(|_| self.mapped.store(false, Relaxed))?;
+        let memory =
+            Memory::map(slots, writer, vma).inspect_err(|_| self.mapped.store(false, Relaxed))?;
         self.state.lock().memory = Some(memory);
         Ok(())
     }
 
-    /// Stores or holds `events`, and moves the tail once. Each needs a spare if it is held.
-    ///
-    /// Returns whether the reader had yet to take earlier events.
+    /// Stores or holds `events`, and moves the tail once. Each that is held draws on `pool`.
     #[inline]
     pub(crate) fn deliver<'a>(
         this: &Actor<Self>,
-        mut events: impl Iterator<Item = (Event, Option<&'a Arc<Backlog>>)>,
-        spares: &mut Spares,
-    ) -> bool {
+        mut events: impl Iterator<Item = (RingEvent, Option<&'a Arc<Backlog>>)>,
+        pool: &mut HeldEventPool,
+    ) -> Reader {
         let state = &mut *this.state.lock();
         if state.held.len() != 0 {
             this.move_held(state);
         }
         let Some(memory) = &mut state.memory else {
-            return false;
+            return Reader::Waiting;
         };
-        let had_unread = memory.has_unread();
+        let reader = match memory.has_unread() {
+            true => Reader::Behind,
+            false => Reader::Waiting,
+        };
         let room = match state.held.len() {
             0 => memory.room(),
             _ => 0,
@@ -125,21 +134,21 @@ impl Ring {
             this.notify(state);
         }
         for (event, backlog) in events {
-            Self::hold(this, state, event, backlog, spares);
+            Self::hold(this, state, event, backlog, pool);
         }
-        had_unread
+        reader
     }
 
     #[cold]
     fn hold(
         this: &Actor<Self>,
         state: &mut State,
-        event: Event,
+        event: RingEvent,
         backlog: Option<&Arc<Backlog>>,
-        spares: &mut Spares,
+        pool: &mut HeldEventPool,
     ) {
         let backlog = backlog.filter(|_| !state.hung_up);
-        if state.cut_off || state.closed || !state.held.push(event, backlog, spares) {
+        if state.cut_off || state.closed || !state.held.push(event, backlog, pool) {
             state.memory.iter_mut().for_each(|memory| memory.lose(1));
         } else if state.held.len() == 1 {
             state.last_progress = now();
@@ -181,18 +190,18 @@ impl Ring {
     }
 
     /// Drops the held events if they hold up the lane with `backlog`, and the reader has stood
-    /// still for `patience`. Returns whether it did.
+    /// still for `stall_limit`. Returns whether it did.
     ///
-    /// A lane that is `recovering` waits for all of its events, any other for those past the limit.
+    /// A lane that is `at_barrier` waits for all of its events, any other for those past the limit.
     pub(crate) fn cut_off_if_stalled(
         &self,
         backlog: &Arc<Backlog>,
-        recovering: bool,
-        patience: Delta,
+        at_barrier: bool,
+        stall_limit: Delta,
     ) -> bool {
         let mut state = self.state.lock();
         self.move_held(&mut state);
-        if now() - state.last_progress < patience || !state.held.has_from(backlog, !recovering) {
+        if now() - state.last_progress < stall_limit || !state.held.has_from(backlog, !at_barrier) {
             return false;
         }
         let lost = state.held.len();
@@ -217,17 +226,14 @@ impl Ring {
         }
     }
 
-    /// Counts of the events that have been stored.
-    pub(crate) fn stats(&self) -> rv_event_stats_params_out {
+    /// What has become of the file's events.
+    pub(crate) fn counters(&self) -> EventCounters {
         let state = self.state.lock();
-        state.memory.as_ref().map(Memory::stats).unwrap_or_default()
-    }
-
-    /// How many events are held now, and how many have been lost.
-    pub(crate) fn held_and_lost(&self) -> (u32, u64) {
-        let state = self.state.lock();
-        let lost = state.memory.as_ref().map_or(0, Memory::lost);
-        (state.held.len() as u32, lost)
+        let counters = state.memory.as_ref().map(|memory| memory.counters);
+        EventCounters {
+            held: state.held.len() as u32,
+            ..counters.unwrap_or_default()
+        }
     }
 
     /// The device has gone. What is held can still be read.

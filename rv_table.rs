@@ -1,12 +1,12 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! A table that handles index, made to live under a spinlock.
+//! A table that handles index, made to live under a spinlock: it never frees or drops in place.
 //!
 //! A handle is a slot's number and how often that slot has been reused, so a stale one finds
 //! nothing. It is never 0.
 
 use core::{mem, num::NonZeroU32};
-use kernel::prelude::*;
+use kernel::{prelude::*, task::might_sleep};
 
 /// Names a slot, for those who know that its value is still there.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -25,63 +25,69 @@ struct Slot<T> {
     value: Option<T>,
 }
 
-/// Memory for a table, allocated before its lock is taken and freed after. Dropping may sleep.
-pub(crate) struct Room<T>(KVVec<Slot<T>>);
+/// Memory for a table, allocated before its lock is taken and freed after. Dropping sleeps.
+pub(crate) struct Storage<T>(KVVec<Slot<T>>);
 
-impl<T> Room<T> {
+impl<T> Storage<T> {
     /// Allocates `slots` slots, charged to the caller.
     pub(crate) fn new(slots: usize) -> Result<Self> {
         Ok(Self(KVVec::with_capacity(slots, GFP_KERNEL_ACCOUNT)?))
     }
 }
 
-/// Values by handle. Only dropping it may sleep.
+impl<T> Drop for Storage<T> {
+    fn drop(&mut self) {
+        might_sleep();
+    }
+}
+
+/// Values by handle. Only dropping it sleeps.
 pub(crate) struct Table<T> {
-    slots: KVVec<Slot<T>>,
+    slots: Storage<T>,
     free: Option<SlotId>,
 }
 
 impl<T> Default for Table<T> {
     fn default() -> Self {
         Self {
-            slots: KVVec::new(),
+            slots: Storage(KVVec::new()),
             free: None,
         }
     }
 }
 
 impl<T> Table<T> {
-    /// If the table is full, the size of the [`Room`] that it should grow into.
-    pub(crate) fn room_needed(&self) -> Option<usize> {
-        let full = self.free.is_none() && self.slots.len() == self.slots.capacity();
-        full.then(|| (self.slots.len() * 2).max(8))
+    /// If the table is full, the size of the [`Storage`] that it should grow into.
+    pub(crate) fn storage_needed(&self) -> Option<usize> {
+        let full = self.free.is_none() && self.slots.0.len() == self.slots.0.capacity();
+        full.then(|| (self.slots.0.len() * 2).max(8))
     }
 
-    /// Moves into `room` if that is larger, and returns the memory that is left over.
+    /// Moves into `storage` if that is larger, and returns the memory that is left over.
     #[must_use]
-    pub(crate) fn grow(&mut self, mut room: Room<T>) -> Room<T> {
-        if room.0.capacity() > self.slots.capacity() {
-            for slot in self.slots.drain_all() {
-                let _ = room.0.push_within_capacity(slot);
+    pub(crate) fn grow(&mut self, mut storage: Storage<T>) -> Storage<T> {
+        if storage.0.capacity() > self.slots.0.capacity() {
+            for slot in self.slots.0.drain_all() {
+                let _ = storage.0.push_within_capacity(slot);
             }
-            mem::swap(&mut self.slots, &mut room.0);
+            mem::swap(&mut self.slots, &mut storage);
         }
-        room
+        storage
     }
 
     /// Stores `value` and returns its handle and slot, or hands it back if there is no room.
     pub(crate) fn insert(&mut self, value: T) -> Result<(u64, SlotId), T> {
         if self.free.is_none() {
-            let id = NonZeroU32::new((self.slots.len() as u32).wrapping_add(1)).map(SlotId);
+            let id = NonZeroU32::new((self.slots.0.len() as u32).wrapping_add(1)).map(SlotId);
             let slot = Slot {
                 generation: 0,
                 next_free: None,
                 value: None,
             };
-            self.free = id.filter(|_| self.slots.push_within_capacity(slot).is_ok());
+            self.free = id.filter(|_| self.slots.0.push_within_capacity(slot).is_ok());
         }
         let free = self.free;
-        let Some((id, slot)) = free.and_then(|id| Some((id, self.slots.get_mut(id.index())?)))
+        let Some((id, slot)) = free.and_then(|id| Some((id, self.slots.0.get_mut(id.index())?)))
         else {
             return Err(value);
         };
@@ -94,7 +100,7 @@ impl<T> Table<T> {
     #[inline]
     pub(crate) fn find(&self, handle: u64) -> Option<(SlotId, &T)> {
         let id = SlotId(NonZeroU32::new(handle as u32)?);
-        let slot = self.slots.get(id.index())?;
+        let slot = self.slots.0.get(id.index())?;
         let value = slot.value.as_ref()?;
         (slot.generation == (handle >> u32::BITS) as u32).then_some((id, value))
     }
@@ -102,19 +108,19 @@ impl<T> Table<T> {
     /// The handle and value of a slot.
     #[inline]
     pub(crate) fn get(&self, id: SlotId) -> Option<(u64, &T)> {
-        let slot = self.slots.get(id.index())?;
+        let slot = self.slots.0.get(id.index())?;
         Some((handle(id, slot.generation), slot.value.as_ref()?))
     }
 
     /// The value of a slot.
     #[inline]
     pub(crate) fn get_mut(&mut self, id: SlotId) -> Option<&mut T> {
-        self.slots.get_mut(id.index())?.value.as_mut()
+        self.slots.0.get_mut(id.index())?.value.as_mut()
     }
 
     /// Empties a slot, which makes its handle stale.
     pub(crate) fn remove(&mut self, id: SlotId) -> Option<T> {
-        let slot = self.slots.get_mut(id.index())?;
+        let slot = self.slots.0.get_mut(id.index())?;
         let value = slot.value.take()?;
         slot.generation = slot.generation.wrapping_add(1);
         slot.next_free = self.free.replace(id);
@@ -122,8 +128,10 @@ impl<T> Table<T> {
     }
 
     /// Takes the table apart.
-    pub(crate) fn into_values(self) -> impl Iterator<Item = T> {
-        self.slots.into_iter().filter_map(|slot| slot.value)
+    pub(crate) fn into_values(mut self) -> impl Iterator<Item = T> {
+        mem::take(&mut self.slots.0)
+            .into_iter()
+            .filter_map(|slot| slot.value)
     }
 }
 

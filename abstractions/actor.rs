@@ -7,7 +7,8 @@
 
 use super::{
     bindings,
-    shared::{workqueue, Anchor, Header, Shared},
+    shared::{workqueue, AnyShared, Header, Shared},
+    wait::jiffies,
 };
 use core::{
     mem::{forget, offset_of},
@@ -18,7 +19,7 @@ use kernel::{
     prelude::*,
     static_lock_class,
     sync::atomic::{Atomic, Relaxed},
-    time::{msecs_to_jiffies, Delta},
+    time::Delta,
     types::Opaque,
 };
 
@@ -35,7 +36,7 @@ pub(crate) trait Task: Send + Sync + Sized + 'static {
 /// Once the actor is made, `owner` is its header. A pending item owns one reference to it.
 #[pin_data]
 #[repr(C)]
-struct Bell {
+struct WorkItems {
     #[pin]
     work: Opaque<bindings::work_struct>,
     #[pin]
@@ -44,27 +45,27 @@ struct Bell {
 }
 
 // SAFETY: The workqueue code does its own locking.
-unsafe impl Send for Bell {}
+unsafe impl Send for WorkItems {}
 // SAFETY: As above.
-unsafe impl Sync for Bell {}
+unsafe impl Sync for WorkItems {}
 
-impl Bell {
+impl WorkItems {
     /// Takes over the reference of an item that is no longer pending.
     ///
     /// # Safety
     ///
     /// The caller must be that item's function, or have just cancelled it.
-    unsafe fn claim(&self) -> Anchor {
+    unsafe fn claim(&self) -> AnyShared {
         // SAFETY: By the invariant, `owner` is a header and the item owned a count of it.
         unsafe {
-            Anchor::from_raw(NonNull::new_unchecked(
+            AnyShared::from_raw(NonNull::new_unchecked(
                 self.owner.load(Relaxed) as *mut Header
             ))
         }
     }
 
-    /// Queues the work. `reference` must be to this bell's actor.
-    fn ring(&self, reference: Anchor) {
+    /// Queues the work. `reference` must be to their actor.
+    fn queue(&self, reference: AnyShared) {
         // SAFETY: The item is initialised, and `reference` keeps it and the workqueue alive.
         if unsafe { bindings::queue_work(workqueue(), self.work.get()) } {
             // INVARIANT: The pending item owns it now.
@@ -79,9 +80,9 @@ impl Bell {
 ///
 /// Only the workqueue may call this, on the `work` of an `Actor<T>`.
 unsafe extern "C" fn run<T: Task>(work: *mut bindings::work_struct) {
-    // SAFETY: `work` is the first field of a bell, which its reference keeps alive, and that
+    // SAFETY: `work` is the first field of a `WorkItems`, which its reference keeps alive, and that
     // reference is to a `Scheduled<T>`.
-    let actor = Actor::<T>(unsafe { Shared::from_anchor((*work.cast::<Bell>()).claim()) });
+    let actor = Actor::<T>(unsafe { Shared::from_any((*work.cast::<WorkItems>()).claim()) });
     T::run(&actor);
     Shared::release(actor.0);
 }
@@ -90,20 +91,20 @@ unsafe extern "C" fn run<T: Task>(work: *mut bindings::work_struct) {
 ///
 /// # Safety
 ///
-/// Only the workqueue may call this, on the `timer` of a bell.
+/// Only the workqueue may call this, on the `timer` of a `WorkItems`.
 unsafe extern "C" fn expire(work: *mut bindings::work_struct) {
-    let offset = offset_of!(Bell, timer) + offset_of!(bindings::delayed_work, work);
-    // SAFETY: `work` lies at that offset in a bell, which its reference keeps alive.
-    let bell = unsafe { &*work.byte_sub(offset).cast::<Bell>() };
+    let offset = offset_of!(WorkItems, timer) + offset_of!(bindings::delayed_work, work);
+    // SAFETY: `work` lies at that offset in a `WorkItems`, which its reference keeps alive.
+    let items = unsafe { &*work.byte_sub(offset).cast::<WorkItems>() };
     // SAFETY: This is the item's function.
-    let reference = unsafe { bell.claim() };
-    bell.ring(reference.clone());
+    let reference = unsafe { items.claim() };
+    items.queue(reference.clone());
 }
 
 #[pin_data]
 struct Scheduled<T> {
     #[pin]
-    bell: Bell,
+    items: WorkItems,
     #[pin]
     task: T,
 }
@@ -119,25 +120,25 @@ impl<T: Task> Actor<T> {
     where
         Error: From<E>,
     {
-        let bell = pin_init!(Bell {
+        let items = pin_init!(WorkItems {
             // SAFETY: `slot` is valid and pinned, the key is static, and the item is in an
             // `Actor<T>`, as `run::<T>` requires.
             work <- Opaque::ffi_init(|slot| unsafe {
                 bindings::init_work(slot, Some(run::<T>), static_lock_class!().as_ptr().cast())
             }),
-            // SAFETY: `slot` is valid and pinned, and is the `timer` of a bell.
+            // SAFETY: `slot` is valid and pinned, and is the `timer` of a `WorkItems`.
             timer <- Opaque::ffi_init(|slot| unsafe {
                 bindings::init_delayed_work(slot, Some(expire))
             }),
             owner: Atomic::new(0),
         });
         let shared = Shared::pin_init::<Error>(try_pin_init!(Scheduled {
-            bell <- bell,
+            items <- items,
             task <- task,
         }))?;
         // INVARIANT: Nothing could queue an item before this.
-        let header = Shared::anchor(&shared).as_raw();
-        shared.bell.owner.store(header.as_ptr() as usize, Relaxed);
+        let header = Shared::as_any(&shared).as_raw();
+        shared.items.owner.store(header.as_ptr() as usize, Relaxed);
         Ok(Self(shared))
     }
 }
@@ -145,16 +146,15 @@ impl<T: Task> Actor<T> {
 impl<T> Actor<T> {
     /// Has [`Task::run`] called soon. Allowed in any context.
     pub(crate) fn wake(&self) {
-        self.0.bell.ring(Shared::anchor(&self.0).clone());
+        self.0.items.queue(Shared::as_any(&self.0).clone());
     }
 
     /// Sets the timer to wake the actor after `delay`, in place of any earlier setting.
     pub(crate) fn wake_after(&self, delay: Delta) {
-        let millis = (delay.as_micros_ceil().max(0) as u64).div_ceil(1000);
-        let jiffies = msecs_to_jiffies(millis.min(i32::MAX as u64) as u32);
-        let reference = Shared::anchor(&self.0).clone();
+        let jiffies = jiffies(delay);
+        let reference = Shared::as_any(&self.0).clone();
         // SAFETY: The item is initialised, and `self` keeps it and the workqueue alive.
-        if !unsafe { bindings::mod_delayed_work(workqueue(), self.0.bell.timer.get(), jiffies) } {
+        if !unsafe { bindings::mod_delayed_work(workqueue(), self.0.items.timer.get(), jiffies) } {
             // INVARIANT: It was not pending, so it had no reference yet.
             forget(reference);
         }
@@ -163,18 +163,24 @@ impl<T> Actor<T> {
     /// Stops the timer, unless it has already fired.
     pub(crate) fn cancel_timer(&self) {
         // SAFETY: The item is initialised, and `self` keeps it alive.
-        if unsafe { bindings::cancel_delayed_work(self.0.bell.timer.get()) } {
+        if unsafe { bindings::cancel_delayed_work(self.0.items.timer.get()) } {
             // SAFETY: It has just been cancelled.
-            drop(unsafe { self.0.bell.claim() });
+            drop(unsafe { self.0.items.claim() });
         }
+    }
+
+    /// Whether both are the same actor.
+    #[inline]
+    pub(crate) fn ptr_eq(this: &Self, other: &Self) -> bool {
+        Shared::ptr_eq(&this.0, &other.0)
     }
 
     /// A reference that can do nothing but wake this actor.
     pub(crate) fn waker(&self) -> Waker {
-        // INVARIANT: The bell is in the value that the anchor refers to.
+        // INVARIANT: The items are in the value that `reference` refers to.
         Waker {
-            bell: ptr::from_ref(&self.0.bell),
-            anchor: Shared::anchor(&self.0).clone(),
+            items: ptr::from_ref(&self.0.items),
+            reference: Shared::as_any(&self.0).clone(),
         }
     }
 }
@@ -199,14 +205,14 @@ impl<T> Deref for Actor<T> {
 ///
 /// # Invariants
 ///
-/// `bell` belongs to the actor that `anchor` refers to.
+/// `items` belong to the actor that `reference` refers to.
 #[derive(Clone)]
 pub(crate) struct Waker {
-    bell: *const Bell,
-    anchor: Anchor,
+    items: *const WorkItems,
+    reference: AnyShared,
 }
 
-// SAFETY: It stands for a reference to a `Bell`, which is `Sync`.
+// SAFETY: It stands for a reference to a `WorkItems`, which is `Sync`.
 unsafe impl Send for Waker {}
 // SAFETY: As above.
 unsafe impl Sync for Waker {}
@@ -214,7 +220,7 @@ unsafe impl Sync for Waker {}
 impl Waker {
     /// See [`Actor::wake`].
     pub(crate) fn wake(&self) {
-        // SAFETY: By the invariant, `anchor` keeps the bell alive.
-        unsafe { &*self.bell }.ring(self.anchor.clone());
+        // SAFETY: By the invariant, `reference` keeps the items alive.
+        unsafe { &*self.items }.queue(self.reference.clone());
     }
 }

@@ -14,6 +14,7 @@
 #include <linux/rtnetlink.h>
 #include <linux/sched/mm.h>
 #include <linux/vmalloc.h>
+#include <linux/wait_bit.h>
 #include <rdma/ib_addr.h>
 #include <rdma/ib_cache.h>
 #include <rdma/ib_cm.h>
@@ -25,7 +26,7 @@
 #endif
 
 #ifdef __BINDGEN__
-#include "trace.h"
+#include "rv/trace.h"
 
 const __poll_t RV_CONST_EPOLLIN = EPOLLIN | EPOLLRDNORM;
 const __poll_t RV_CONST_EPOLLHUP = EPOLLHUP;
@@ -47,6 +48,16 @@ int rv_helper_spin_trylock_bh(spinlock_t *lock)
 void rv_helper_spin_unlock_bh(spinlock_t *lock)
 {
 	spin_unlock_bh(lock);
+}
+
+void rv_helper_atomic_dec_and_wake_up(atomic_t *count)
+{
+	atomic_dec_and_wake_up(count);
+}
+
+void rv_helper_wait_until_zero(atomic_t *count)
+{
+	wait_var_event(count, !atomic_read_acquire(count));
 }
 
 struct workqueue_struct *rv_helper_alloc_unbound_workqueue(const char *name)

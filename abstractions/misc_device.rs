@@ -12,6 +12,7 @@ use kernel::{
     mm::virt::VmaNew,
     prelude::*,
     sync::poll::PollTable,
+    task::might_sleep,
     types::Opaque,
 };
 
@@ -168,6 +169,7 @@ impl<T: Operations> Registration<T> {
 
 impl<T: Operations> Drop for Registration<T> {
     fn drop(&mut self) {
+        might_sleep();
         // SAFETY: By the invariant it is registered. Open files do not refer to it.
         unsafe { bindings::misc_deregister(self.0.misc.get()) };
     }

@@ -5,7 +5,7 @@
 //! C header: `include/linux/mmu_notifier.h`
 
 use super::{bindings, interval_tree::Interval};
-use kernel::{error::to_result, prelude::*, types::Opaque};
+use kernel::{error::to_result, prelude::*, task::might_sleep, types::Opaque};
 
 /// Is told of changes to an address space.
 pub(crate) trait Observer: Send + Sync + 'static {
@@ -114,6 +114,7 @@ impl<T: Observer> AddressSpace<T> {
 
 impl<T: Observer> Drop for AddressSpace<T> {
     fn drop(&mut self) {
+        might_sleep();
         // SAFETY: By the invariant it is inserted. This waits for callbacks in progress.
         unsafe { bindings::mmu_interval_notifier_remove(self.subscription.notifier.get()) };
     }

@@ -4,9 +4,10 @@
 //!
 //! # Dropping and sleeping
 //!
-//! Most RDMA objects sleep when they are destroyed, and each type says whether it does. Whatever
-//! softirq code can let go of is behind a [`shared::Shared`], whose drop never sleeps. Any other
-//! such value that a spinlock guards must be taken out, and dropped after the unlock.
+//! Most RDMA objects sleep when they are destroyed. Each such type says so, and its drop calls
+//! `might_sleep`. A spinlock or a softirq reaches one only through a [`shared::Shared`], which
+//! cannot run the destructor in place: the value is moved out by a call that may sleep, or else is
+//! left to a workqueue.
 
 #![allow(unsafe_code)]
 
@@ -22,7 +23,7 @@ pub(crate) mod param;
 mod poller;
 pub(crate) mod process;
 pub(crate) mod rdma;
+pub(crate) mod rv;
 pub(crate) mod shared;
-pub(crate) mod trace;
-pub(crate) mod uapi;
 pub(crate) mod user_buffer;
+pub(crate) mod wait;

@@ -4,18 +4,19 @@
 //!
 //! A hardware driver calls from an interrupt, and the softirq follows at once. A software device
 //! calls from the thread that does its work, where raising a softirq would both wake `ksoftirqd`
-//! and break into that thread for every single item. So a lone item goes through an interrupt
-//! of our own, and a burst through a thread, which usually gets its turn when the device pauses.
+//! and break into that thread for every single item. So its reports go through an
+//! interrupt of our own or, at the caller's choice, through a thread, which usually gets its turn
+//! when the device pauses.
 //!
 //! C headers: `include/linux/irq_poll.h`, `include/linux/irq_work.h`
 
-use super::bindings;
+use super::{bindings, wait::UseCount};
 use kernel::{
     container_of,
     prelude::*,
     static_lock_class,
-    sync::atomic::{Acquire, Atomic, AtomicFlag, Relaxed, Release},
-    time::{delay::fsleep, Delta},
+    sync::atomic::{AtomicFlag, Relaxed},
+    task::might_sleep,
     types::Opaque,
 };
 
@@ -36,8 +37,8 @@ pub(super) struct Poller {
     interrupt: Opaque<bindings::irq_work>,
     #[pin]
     thread: Opaque<bindings::work_struct>,
-    running: Atomic<u32>,
-    expects_burst: AtomicFlag,
+    running: UseCount,
+    prefers_thread: AtomicFlag,
     has_interrupted: AtomicFlag,
 }
 
@@ -64,8 +65,8 @@ impl Poller {
                 let key = static_lock_class!().as_ptr().cast();
                 bindings::init_work(slot, Some(Self::on_thread), key)
             }),
-            running: Atomic::new(0),
-            expects_burst: AtomicFlag::new(false),
+            running: UseCount::new(),
+            prefers_thread: AtomicFlag::new(false),
             has_interrupted: AtomicFlag::new(false),
         })
     }
@@ -79,7 +80,7 @@ impl Poller {
         unsafe {
             if bindings::in_interrupt() {
                 bindings::irq_poll_sched(self.softirq.get());
-            } else if self.expects_burst.load(Relaxed) {
+            } else if self.prefers_thread.load(Relaxed) {
                 bindings::queue_local_work(self.thread.get());
             } else {
                 self.has_interrupted.store(true, Relaxed);
@@ -88,10 +89,10 @@ impl Poller {
         }
     }
 
-    /// Says whether a software device's next report is worth waiting on for more.
+    /// Says whether the next report that comes from a thread goes through a thread too.
     #[inline]
-    pub(super) fn expect_burst(&self, expected: bool) {
-        self.expects_burst.store(expected, Relaxed);
+    pub(super) fn prefer_thread(&self, prefer: bool) {
+        self.prefers_thread.store(prefer, Relaxed);
     }
 
     /// # Safety
@@ -142,14 +143,15 @@ impl Poller {
             return BUDGET as c_int;
         };
         // INVARIANT: Completing orders this before `stop` can look.
-        this.running.add(1, Relaxed);
+        this.running.enter();
         // SAFETY: This is the softirq's own callback, and it returns less than its budget.
         unsafe { bindings::irq_poll_complete(softirq) };
         if rearm() {
             // SAFETY: `running` keeps it alive.
             unsafe { bindings::irq_poll_sched(softirq) };
         }
-        this.running.fetch_sub(1, Release);
+        // SAFETY: `running` keeps it alive until it is lowered, and `this` is not used again.
+        unsafe { UseCount::leave(&this.running) };
         items.min(BUDGET - 1) as c_int
     }
 
@@ -161,15 +163,14 @@ impl Poller {
     pub(super) unsafe fn stop(&self) {
         // SAFETY: By the invariant it is initialised. It is left marked as scheduled, for good.
         unsafe { bindings::irq_poll_disable(self.softirq.get()) };
-        while self.running.load(Acquire) != 0 {
-            fsleep(Delta::from_micros(10));
-        }
+        self.running.wait_until_unused();
     }
 }
 
 #[pinned_drop]
 impl PinnedDrop for Poller {
     fn drop(self: Pin<&mut Self>) {
+        might_sleep();
         // SAFETY: By the invariant both are initialised. Queueing them takes a reference.
         unsafe {
             bindings::irq_work_sync(self.interrupt.get());

@@ -16,7 +16,8 @@ pub(crate) mod mr;
 pub(crate) mod path;
 pub(crate) mod pd;
 pub(crate) mod qp;
-pub(crate) mod registrar;
+pub(crate) mod quirks;
+pub(crate) mod registration_qp;
 pub(crate) mod route;
 #[cfg(CONFIG_INFINIBAND_RV_USER_MR)]
 pub(crate) mod uverbs;

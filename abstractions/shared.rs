@@ -5,7 +5,7 @@
 //! Dropping the last `Arc` runs the value's destructor on the spot, which is wrong in a softirq if
 //! that destructor sleeps. The last [`Shared`] hands its value to a workqueue instead.
 
-use super::bindings;
+use super::{bindings, wait::UseCount};
 use core::{marker::PhantomData, mem::ManuallyDrop, ops::Deref, ptr::NonNull};
 use kernel::{
     prelude::*,
@@ -15,13 +15,14 @@ use kernel::{
         Refcount,
     },
     task::might_sleep,
-    time::{delay::fsleep, Delta},
     types::Opaque,
 };
 
-/// How many values exist, plus [`STOPPED`] while there is no [`Runtime`].
-static LIVE: Atomic<i64> = Atomic::new(STOPPED);
-const STOPPED: i64 = i64::MIN / 2;
+/// The values that exist.
+static LIVE: UseCount = UseCount::new();
+
+/// Whether new ones may be made: 1 while there is a [`Runtime`].
+static RUNNING: Atomic<u32> = Atomic::new(0);
 
 /// The address of the runtime's workqueue, or 0.
 static WORKQUEUE: Atomic<usize> = Atomic::new(0);
@@ -49,16 +50,16 @@ impl Runtime {
             unsafe { bindings::destroy_workqueue(queue) };
             return Err(EBUSY);
         }
-        LIVE.fetch_add(-STOPPED, Release);
+        RUNNING.store(1, Release);
         Ok(Self(()))
     }
 }
 
 impl Drop for Runtime {
     fn drop(&mut self) {
-        while LIVE.cmpxchg(0, STOPPED, Full).is_err() {
-            fsleep(Delta::from_millis(1));
-        }
+        // Either a new value sees this, or the wait sees that value.
+        RUNNING.xchg(0, Full);
+        LIVE.wait_until_unused();
         // SAFETY: No value is left to queue work, and no new one can be made. This waits for work
         // functions that have yet to return.
         unsafe { bindings::destroy_workqueue(workqueue()) };
@@ -69,20 +70,21 @@ impl Drop for Runtime {
     }
 }
 
-/// A place in [`LIVE`].
-struct Ticket(());
+/// One count of [`LIVE`].
+struct LiveValue(());
 
-impl Ticket {
+impl LiveValue {
     fn take() -> Result<Self> {
-        let running = LIVE.fetch_add(1, Acquire) >= 0;
-        let ticket = Self(());
-        running.then_some(ticket).ok_or(ENODEV)
+        LIVE.enter();
+        let live = Self(());
+        (RUNNING.load(Acquire) != 0).then_some(live).ok_or(ENODEV)
     }
 }
 
-impl Drop for Ticket {
+impl Drop for LiveValue {
     fn drop(&mut self) {
-        LIVE.fetch_add(-1, Release);
+        // SAFETY: It is static.
+        unsafe { UseCount::leave(&LIVE) };
     }
 }
 
@@ -102,7 +104,7 @@ struct Inner<T> {
     #[pin]
     value: T,
     /// Dropped after `value`.
-    ticket: Ticket,
+    live: LiveValue,
 }
 
 /// Frees the [`Inner<T>`] that starts with `work`.
@@ -120,14 +122,14 @@ unsafe extern "C" fn reclaim<T>(work: *mut bindings::work_struct) {
 /// # Invariants
 ///
 /// It owns one count of the header of an [`Inner<T>`] whose `T` is `Send`, `Sync` and `'static`.
-pub(super) struct Anchor(NonNull<Header>);
+pub(super) struct AnyShared(NonNull<Header>);
 
 // SAFETY: By the invariant, the value may be used and dropped on any thread.
-unsafe impl Send for Anchor {}
+unsafe impl Send for AnyShared {}
 // SAFETY: As above.
-unsafe impl Sync for Anchor {}
+unsafe impl Sync for AnyShared {}
 
-impl Anchor {
+impl AnyShared {
     fn header(&self) -> &Header {
         // SAFETY: By the invariant, the allocation is alive.
         unsafe { self.0.as_ref() }
@@ -141,14 +143,14 @@ impl Anchor {
     ///
     /// # Safety
     ///
-    /// `header` must come from [`Anchor::as_raw`], and the caller must own one count of it.
+    /// `header` must come from [`AnyShared::as_raw`], and the caller must own one count of it.
     pub(super) unsafe fn from_raw(header: NonNull<Header>) -> Self {
         // INVARIANT: Guaranteed by the caller.
         Self(header)
     }
 }
 
-impl Clone for Anchor {
+impl Clone for AnyShared {
     #[inline]
     fn clone(&self) -> Self {
         self.header().references.inc();
@@ -157,7 +159,7 @@ impl Clone for Anchor {
     }
 }
 
-impl Drop for Anchor {
+impl Drop for AnyShared {
     #[inline]
     fn drop(&mut self) {
         if self.header().references.dec_and_test() {
@@ -175,7 +177,7 @@ impl Drop for Anchor {
 #[cold]
 unsafe fn reclaim_later(header: NonNull<Header>) {
     let work = header.as_ptr().cast::<bindings::work_struct>();
-    // SAFETY: The allocation is ours alone and starts with the work item. Its ticket keeps the
+    // SAFETY: The allocation is ours alone and starts with the work item. Its `live` keeps the
     // workqueue alive, and a work function may free its own item.
     unsafe {
         let reclaim = (*header.as_ptr()).reclaim;
@@ -188,9 +190,9 @@ unsafe fn reclaim_later(header: NonNull<Header>) {
 ///
 /// # Invariants
 ///
-/// `anchor` refers to an [`Inner<T>`].
+/// `reference` refers to an [`Inner<T>`].
 pub(crate) struct Shared<T> {
-    anchor: Anchor,
+    reference: AnyShared,
     _value: PhantomData<fn(T) -> T>,
 }
 
@@ -208,7 +210,7 @@ impl<T: Send + Sync + 'static> Shared<T> {
     where
         Error: From<E>,
     {
-        let ticket = Ticket::take()?;
+        let live = LiveValue::take()?;
         let inner: Pin<KBox<Inner<T>>> = KBox::try_pin_init(
             try_pin_init!(Inner {
                 header: Header {
@@ -217,15 +219,15 @@ impl<T: Send + Sync + 'static> Shared<T> {
                     references: Refcount::new(1),
                 },
                 value <- value,
-                ticket,
+                live,
             }),
             GFP_KERNEL_ACCOUNT,
         )?;
         // SAFETY: The value is moved out only by `into_inner`, which needs `T: Unpin`.
         let inner = KBox::leak(unsafe { Pin::into_inner_unchecked(inner) });
-        // INVARIANT: The count starts at one, and `T` has the bounds that `Anchor` asks for.
+        // INVARIANT: The count starts at one, and `T` has the bounds that `AnyShared` asks for.
         Ok(Self {
-            anchor: Anchor(NonNull::from(inner).cast()),
+            reference: AnyShared(NonNull::from(inner).cast()),
             _value: PhantomData,
         })
     }
@@ -236,9 +238,9 @@ impl<T> Shared<T> {
     fn into_last(this: Self) -> Option<KBox<Inner<T>>> {
         might_sleep();
         let this = ManuallyDrop::new(this);
-        let last = this.anchor.header().references.dec_and_test();
+        let last = this.reference.header().references.dec_and_test();
         // SAFETY: By the invariant this is the box from `pin_init`, and nothing else refers to it.
-        last.then(|| unsafe { KBox::from_raw(this.anchor.0.as_ptr().cast()) })
+        last.then(|| unsafe { KBox::from_raw(this.reference.0.as_ptr().cast()) })
     }
 
     /// Drops the reference and, if it is the last, the value with it. May sleep.
@@ -256,25 +258,34 @@ impl<T> Shared<T> {
         Self::into_last(this).map(|inner| KBox::into_inner(inner).value)
     }
 
+    /// How many references there are. Only the caller's own locks can keep that from changing.
+    #[inline]
+    pub(crate) fn count(this: &Self) -> u32 {
+        let count = this.reference.header().references.as_atomic().as_ptr();
+        // SAFETY: It is valid and aligned. This is `READ_ONCE`, without the call to a C helper that
+        // `Atomic::load` makes.
+        unsafe { count.read_volatile() as u32 }
+    }
+
     /// Whether both refer to the same value.
     #[inline]
     pub(crate) fn ptr_eq(this: &Self, other: &Self) -> bool {
-        this.anchor.0 == other.anchor.0
+        this.reference.0 == other.reference.0
     }
 
-    pub(super) fn anchor(this: &Self) -> &Anchor {
-        &this.anchor
+    pub(super) fn as_any(this: &Self) -> &AnyShared {
+        &this.reference
     }
 
     /// Gives a reference its type back.
     ///
     /// # Safety
     ///
-    /// `anchor` must stem from a `Shared<T>`.
-    pub(super) unsafe fn from_anchor(anchor: Anchor) -> Self {
+    /// `reference` must stem from a `Shared<T>`.
+    pub(super) unsafe fn from_any(reference: AnyShared) -> Self {
         // INVARIANT: Guaranteed by the caller.
         Self {
-            anchor,
+            reference,
             _value: PhantomData,
         }
     }
@@ -284,7 +295,7 @@ impl<T> Clone for Shared<T> {
     #[inline]
     fn clone(&self) -> Self {
         Self {
-            anchor: self.anchor.clone(),
+            reference: self.reference.clone(),
             _value: PhantomData,
         }
     }
@@ -296,6 +307,6 @@ impl<T> Deref for Shared<T> {
     #[inline]
     fn deref(&self) -> &T {
         // SAFETY: By the invariants this is a live `Inner<T>`, which is only ever shared.
-        unsafe { &self.anchor.0.cast::<Inner<T>>().as_ref().value }
+        unsafe { &self.reference.0.cast::<Inner<T>>().as_ref().value }
     }
 }

@@ -2,7 +2,7 @@
 
 //! Kernel memory that a process maps, and may write at any time.
 
-use super::bindings;
+use super::{bindings, shared::Shared};
 use core::ptr::NonNull;
 use kernel::{
     error::to_result,
@@ -12,16 +12,32 @@ use kernel::{
     sync::atomic::{Atomic, AtomicType},
 };
 
-/// Zeroed pages, charged to their creator. Dropping may sleep.
+/// Frees a `vmalloc` allocation, which it owns. Dropping sleeps.
+struct Allocation(NonNull<u8>);
+
+// SAFETY: Any thread may free it.
+unsafe impl Send for Allocation {}
+// SAFETY: A shared reference gives access to nothing.
+unsafe impl Sync for Allocation {}
+
+impl Drop for Allocation {
+    fn drop(&mut self) {
+        // SAFETY: It is our allocation. `vfree` checks that it may sleep.
+        unsafe { kernel::bindings::kvfree(self.0.as_ptr().cast()) };
+    }
+}
+
+/// Zeroed pages, charged to their creator. Dropping never sleeps.
 ///
 /// A process can change them at will, so they are never borrowed as plain data.
 ///
 /// # Invariants
 ///
-/// `base` is a `vmalloc` allocation of `len` bytes, a whole number of pages.
+/// `base` is a `vmalloc` allocation of `len` bytes, a whole number of pages, which `_owner` frees.
 pub(crate) struct UserBuffer {
     base: NonNull<u8>,
     len: usize,
+    _owner: Shared<Allocation>,
 }
 
 // SAFETY: The memory belongs to no thread. Writes that are not atomic need `&mut self`.
@@ -40,6 +56,7 @@ impl UserBuffer {
         Ok(Self {
             base: base.cast(),
             len,
+            _owner: Shared::new(Allocation(base.cast()))?,
         })
     }
 
@@ -99,12 +116,5 @@ impl UserBuffer {
                 target.write(Unaligned(value));
             }
         }
-    }
-}
-
-impl Drop for UserBuffer {
-    fn drop(&mut self) {
-        // SAFETY: By the invariant it is our `vmalloc` allocation.
-        unsafe { kernel::bindings::kvfree(self.base.as_ptr().cast()) };
     }
 }

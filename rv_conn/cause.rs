@@ -14,15 +14,14 @@ const NO_LISTENER: u16 = 8;
 pub(crate) enum Cause {
     Fault(Fault),
     QpEvent,
+    CqFailed,
     PortDown,
     DeviceFailed,
     DeviceRemoved,
     NoRoute(Error),
     Unanswered,
-    Rejected {
-        code: u16,
-        reason: Option<RejReason>,
-    },
+    /// The CM's code, and the reason in the private data.
+    Rejected(u16, Option<RejReason>),
     Disconnected(Option<DreqReason>),
     PeerReconnects,
     InvalidRep,
@@ -30,13 +29,13 @@ pub(crate) enum Cause {
     PathDiffers,
     /// A step of connecting, which is named, failed here.
     Local(&'static str, Error),
-    DrainStuck,
+    FlushTimeout,
     Deadline,
 }
 
 impl Cause {
     /// Whether it is part of a healthy job's life, or of something that an administrator asked for.
-    pub(super) fn is_routine(&self) -> bool {
+    pub(crate) fn is_routine(&self) -> bool {
         matches!(
             self,
             Self::Disconnected(Some(DreqReason::Close)) | Self::DeviceRemoved
@@ -78,14 +77,14 @@ impl fmt::Display for Cause {
                 f.write_fmt(fmt!("the driver refused a request: {error:?}"))
             }
             Self::Fault(Fault::Abandoned) => f.write_str("a closed file's writes did not complete"),
-            Self::Fault(Fault::QueueFailed) => f.write_str("the completion queue failed"),
+            Self::CqFailed => f.write_str("the completion queue failed"),
             Self::QpEvent => f.write_str("the device reported a QP error"),
             Self::PortDown => f.write_str("the port went down or lost its GID"),
             Self::DeviceFailed => f.write_str("the device failed"),
             Self::DeviceRemoved => f.write_str("the device was removed"),
             Self::NoRoute(error) => f.write_fmt(fmt!("no route to the peer: {error:?}")),
             Self::Unanswered => f.write_str("the peer did not answer"),
-            Self::Rejected { code, reason } => match (reason, code) {
+            Self::Rejected(code, reason) => match (reason, code) {
                 (Some(reason), _) => f.write_fmt(fmt!("the peer refused: {}", rejection(reason))),
                 (None, NO_LISTENER) => f.write_str("the peer refused: no job is listening"),
                 (None, _) => f.write_fmt(fmt!("the peer refused, with CM code {code}")),
@@ -101,7 +100,7 @@ impl fmt::Display for Cause {
             }
             Self::PathDiffers => f.write_str("the path in its request differs from ours"),
             Self::Local(step, error) => f.write_fmt(fmt!("cannot {step}: {error:?}")),
-            Self::DrainStuck => f.write_str("the driver did not flush the QP"),
+            Self::FlushTimeout => f.write_str("the driver did not flush the QP"),
             Self::Deadline => f.write_str("not connected within reconnect_timeout"),
         }
     }

@@ -2,12 +2,15 @@
 
 //! The local end that all connections of a job share.
 
-use super::wire::{self, FeatureBlock, JobKey};
+use super::{
+    wire::{self, FeatureBlock, JobKey},
+    LaneList,
+};
 use crate::{
-    abstractions::rdma::address::Address,
+    abstractions::rdma::address::{rtnl_is_locked, Address},
     rv_params,
-    rv_quota::Account,
-    rv_rdma::{CqPool, Router, Size},
+    rv_quota::UserQuota,
+    rv_rdma::{CqPool, LaneSize, Router},
 };
 use kernel::{sync::Arc, time::Delta};
 
@@ -41,7 +44,7 @@ impl Settings {
     /// How long a rank that reads no events may hold up a lane, if there is a limit.
     ///
     /// It leaves a recovery half of its time.
-    pub(super) fn patience(&self) -> Option<Delta> {
+    pub(super) fn stall_limit(&self) -> Option<Delta> {
         let limit = Delta::from_secs(rv_params::stall_timeout.get().into());
         let half = |time: Delta| Delta::from_nanos(time.as_nanos() / 2);
         let recovery = self.recovery_time().map_or(limit, half);
@@ -57,14 +60,22 @@ pub(crate) struct Endpoint {
     /// The number that picks the roles where there is no GRH.
     pub(crate) loc_addr: u32,
     pub(crate) key: JobKey,
-    pub(crate) account: Account,
+    pub(crate) quota: UserQuota,
     pub(crate) settings: Settings,
-    pub(crate) lane_size: Size,
-    pub(crate) queues: Arc<CqPool>,
+    pub(crate) lane_size: LaneSize,
+    pub(crate) cqs: Arc<CqPool>,
+    pub(crate) lanes: LaneList,
     pub(crate) router: Arc<Router>,
 }
 
 impl Endpoint {
+    /// Whether a CM message could leave now.
+    pub(super) fn can_send(&self) -> bool {
+        let needs_routes = self.address.device().quirks().sends_through_network_stack;
+        // Routes change later than the port's state does, so they are looked at last.
+        self.address.is_usable() && self.address.has_link() && !(needs_routes && rtnl_is_locked())
+    }
+
     /// What this end offers to peers.
     pub(super) fn offer(&self) -> Option<FeatureBlock> {
         (rv_params::negotiate.get() != 0).then(|| FeatureBlock {

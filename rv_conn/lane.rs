@@ -1,79 +1,117 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! A lane as others see it: somewhere to leave mail. Its work item alone acts on that.
+//! A lane as others see it: they leave it inputs, on which its work item alone acts.
 
 use super::{
-    executor::{Executor, Progress},
-    handshake::Context,
+    cm_events::CmEvents,
+    executor::Executor,
+    handshake::InboundReq,
     machine::Machine,
-    mailbox::{InboundReq, Mail, Mailbox},
-    record::{Facts, Record},
-    wire::{Agreement, RejReason, Role},
-    Endpoint, PeerId,
+    stats::LaneStats,
+    wire::{RejReason, Role},
+    Cause, Endpoint, PeerId,
 };
-use crate::abstractions::{
-    actor::{Actor, Task},
-    rdma::listener::Incoming,
-    trace::LaneId,
+use crate::{
+    abstractions::{
+        actor::{Actor, Task, Waker},
+        rdma::{
+            cm::{CmEventKind, ConnectionId},
+            listener::Incoming,
+            path::Path,
+        },
+        rv::trace::LaneId,
+        shared::Shared,
+    },
+    rv_clock::now,
+    rv_rdma::Channel,
+    rv_ring::Ring,
 };
 use kernel::{
+    fmt,
     prelude::*,
+    rbtree::RBTree,
     sync::{new_mutex, new_spinlock, Arc, Mutex, SpinLock},
 };
+
+/// What others have told a lane. Nothing is queued, so nothing can be flooded.
+#[derive(Default)]
+pub(super) struct Inputs {
+    pub(super) path: Option<Path>,
+    pub(super) port_down: bool,
+    pub(super) port_up: bool,
+    pub(super) fatal: Option<Cause>,
+    pub(super) req: Option<InboundReq>,
+    /// Stays set, and keeps further REQs out.
+    pub(super) released: bool,
+}
+
+/// Which lane this is, and how it is reached.
+pub(super) struct Context {
+    pub(super) endpoint: Arc<Endpoint>,
+    pub(super) peer: PeerId,
+    pub(super) id: LaneId,
+    pub(super) stats: Arc<SpinLock<LaneStats>>,
+    pub(super) waker: Waker,
+}
+
+impl fmt::Display for Context {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let device = self.endpoint.address.device();
+        f.write_fmt(fmt!("{device}: peer {} lane {}", self.peer, self.id.index))
+    }
+}
 
 #[pin_data]
 pub(super) struct Lane {
     #[pin]
-    mail: SpinLock<Mail>,
+    inputs: Mutex<Inputs>,
     /// Refers back to the lane, which therefore lives until this has been closed.
     #[pin]
     executor: Mutex<Option<KBox<Executor>>>,
-    record: Arc<Record>,
+    pub(super) stats: Arc<SpinLock<LaneStats>>,
 }
 
 impl Lane {
-    /// Makes a lane, and the executor to [`Self::start`] it with.
-    pub(super) fn new(
+    /// Starts a lane with its first QP. It lives until it is told that it has been released.
+    pub(super) fn start(
         endpoint: &Arc<Endpoint>,
         peer: PeerId,
         role: Role,
-        index: u8,
-        conn_handle: u64,
-    ) -> Result<(Actor<Self>, KBox<Executor>)> {
+        id: LaneId,
+    ) -> Result<(Actor<Self>, Shared<Channel>)> {
         let machine = Machine::new(role, endpoint.settings.recovery_time().is_some());
-        let id = LaneId {
-            job: endpoint.serial,
-            conn_handle,
-            index,
-        };
-        let record = Facts::record(id, machine.state())?;
+        let stats = new_spinlock!(LaneStats::new(id, machine.state()));
+        let stats = Arc::pin_init(stats, GFP_KERNEL_ACCOUNT)?;
         let lane = Actor::new(pin_init!(Self {
-            mail <- new_spinlock!(Mail::default()),
+            inputs <- new_mutex!(Inputs::default()),
             executor <- new_mutex!(None),
-            record,
+            stats,
         }))?;
         let context = Context {
             endpoint: endpoint.clone(),
             peer,
-            index,
-            record: lane.record.clone(),
+            id,
+            stats: lane.stats.clone(),
             waker: lane.waker(),
         };
-        let executor = Executor::new(context, machine, id)?;
-        Ok((lane, KBox::new(executor, GFP_KERNEL_ACCOUNT)?))
+        let channel = Channel::new(endpoint.lane_size, id, lane.waker())?;
+        let executor = KBox::new(
+            Executor::new(context, machine, &channel)?,
+            GFP_KERNEL_ACCOUNT,
+        )?;
+        let entry = (lane.clone(), channel.clone());
+        endpoint
+            .lanes
+            .0
+            .lock()
+            .try_create_and_insert(id, entry, GFP_KERNEL_ACCOUNT)?;
+        *lane.executor.lock() = Some(executor);
+        Ok((lane, channel))
     }
 
-    pub(super) fn start(&self, executor: KBox<Executor>) {
-        *self.executor.lock() = Some(executor);
-    }
-
-    pub(super) fn record(&self) -> &Record {
-        &self.record
-    }
-
-    /// Leaves news for the work item.
-    pub(super) fn tell(this: &Actor<Self>, write: impl FnOnce(&mut Mail)) {
-        write(&mut this.mail.lock());
+    /// Changes the inputs, and wakes the work item.
+    pub(super) fn tell(this: &Actor<Self>, write: impl FnOnce(&mut Inputs)) {
+        write(&mut this.inputs.lock());
         this.wake();
     }
 
@@ -83,27 +121,18 @@ impl Lane {
     pub(super) fn offer<'a>(
         this: &Actor<Self>,
         incoming: Incoming<'a>,
-        agreement: Agreement,
-        has_block: bool,
-        rnr_retry_count: u8,
+        describe: impl FnOnce(ConnectionId<CmEvents>) -> InboundReq,
     ) -> Result<(), (Incoming<'a>, RejReason)> {
-        let Ok(mailbox) = Mailbox::new(&this.record, this.waker()) else {
+        let Ok(events) = CmEvents::new(&this.stats, this.waker()) else {
             return Ok(());
         };
-        let mut mail = this.mail.lock();
-        if mail.close {
+        let mut inputs = this.inputs.lock();
+        if inputs.released {
             return Err((incoming, RejReason::NoLane));
         }
-        if mail.req.is_none() {
-            this.record
-                .lock()
-                .received(c"REQ", |stats| &mut stats.req_recv);
-            mail.req = Some(InboundReq {
-                id: incoming.adopt(mailbox),
-                agreement,
-                has_block,
-                rnr_retry_count,
-            });
+        if inputs.req.is_none() {
+            this.stats.lock().count_received(CmEventKind::Req);
+            inputs.req = Some(describe(incoming.adopt(events)));
             this.wake();
         }
         Ok(())
@@ -112,17 +141,52 @@ impl Lane {
 
 impl Task for Lane {
     fn run(this: &Actor<Self>) {
-        let mut slot = this.executor.lock();
-        let Some(executor) = &mut *slot else {
-            return;
-        };
-        match executor.run(&this.mail) {
-            Progress::WaitFor(pause) => this.wake_after(pause),
-            Progress::Idle => this.cancel_timer(),
-            Progress::Closed => {
-                this.cancel_timer();
-                *slot = None;
-            }
+        let mut executor = this.executor.lock();
+        match (*executor).as_mut().and_then(|e| e.run(&this.inputs)) {
+            Some(due) => this.wake_after(due - now()),
+            None => this.cancel_timer(),
+        }
+        drop(executor.take_if(|executor| executor.is_closed()));
+    }
+}
+
+type LaneTree = RBTree<LaneId, (Actor<Lane>, Shared<Channel>)>;
+
+/// All lanes of a device, those that are closing included. Everything here sleeps.
+#[derive(Clone)]
+pub(crate) struct LaneList(Arc<Mutex<LaneTree>>);
+
+impl LaneList {
+    /// An empty list.
+    pub(crate) fn new() -> Result<Self> {
+        Arc::pin_init(new_mutex!(RBTree::new()), GFP_KERNEL).map(Self)
+    }
+
+    pub(super) fn remove(&self, id: LaneId) {
+        self.0.lock().remove(&id);
+    }
+
+    /// Fails every lane for good.
+    pub(crate) fn fail(&self, cause: Cause) {
+        for (lane, _) in self.0.lock().values() {
+            Lane::tell(lane, |inputs| inputs.fatal = Some(cause));
+        }
+    }
+
+    /// Tells the lanes of a job that their port or GID has gone, or come back.
+    pub(crate) fn port_changed(&self, job: u64, is_usable: bool) {
+        for (_, (lane, _)) in self.0.lock().iter().filter(|(id, _)| id.job == job) {
+            Lane::tell(lane, |inputs| match is_usable {
+                true => inputs.port_up = true,
+                false => inputs.port_down = true,
+            });
+        }
+    }
+
+    /// Fails the QPs that have writes of the file with `ring`. They recover for the other files.
+    pub(crate) fn abandon_writes_of(&self, ring: &Actor<Ring>) {
+        for (_, channel) in self.0.lock().values() {
+            channel.abandon_writes_of(ring);
         }
     }
 }

@@ -59,15 +59,11 @@ impl Peer {
         }
     }
 
-    /// Whether this is `endpoint` itself.
-    pub(crate) fn is_local(&self, endpoint: &Endpoint) -> bool {
-        self.local_role(endpoint).is_none()
-    }
-
-    pub(super) fn local_role(&self, endpoint: &Endpoint) -> Option<Role> {
+    /// The role of `endpoint` towards it. `None` if it is `endpoint` itself.
+    pub(crate) fn local_role(&self, endpoint: &Endpoint) -> Option<Role> {
         match self.global {
-            Some(route) => Role::from_gids(&endpoint.address.gid().0, &route.gid.0),
-            None => Role::from_addrs(endpoint.loc_addr, self.rem_addr),
+            Some(route) => Role::between(endpoint.address.gid(), route.gid),
+            None => Role::between(endpoint.loc_addr, self.rem_addr),
         }
     }
 

@@ -71,18 +71,9 @@ pub(crate) enum Role {
 }
 
 impl Role {
-    /// Returns the local role on a global (RoCE) path, or `None` if the GIDs are equal.
-    pub(crate) fn from_gids(local: &[u8; 16], remote: &[u8; 16]) -> Option<Self> {
-        Self::from_order(local.cmp(remote))
-    }
-
-    /// Returns the local role on any other path, or `None` if the addresses are equal.
-    pub(crate) fn from_addrs(local: u32, remote: u32) -> Option<Self> {
-        Self::from_order(local.cmp(&remote))
-    }
-
-    fn from_order(order: Ordering) -> Option<Self> {
-        match order {
+    /// Returns the local role, given both GIDs or both addresses, or `None` if they are equal.
+    pub(crate) fn between<T: Ord>(local: T, remote: T) -> Option<Self> {
+        match local.cmp(&remote) {
             Ordering::Less => Some(Self::Server),
             Ordering::Equal => None,
             Ordering::Greater => Some(Self::Client),

@@ -2,18 +2,20 @@
 
 //! ATTACH.
 
-use super::{attachment::Attachment, node::Reservation, version, File};
+use super::{version, File};
 use crate::{
     abstractions::{
         rdma::{address::Gid, device::NAME_SIZE},
-        uapi::{self, rv_attach_params_in, rv_attach_params_out},
+        rv::uapi::{self, rv_attach_params_in, rv_attach_params_out},
     },
+    rv_attachment::Attachment,
     rv_conn::{JobKey, Settings},
-    rv_device::{Adapter, JobRequest},
+    rv_device::{Adapter, JobParams},
     rv_job::JobId,
     rv_mr_cache::Backend,
+    rv_node::Reservation,
     rv_params,
-    rv_quota::Account,
+    rv_quota::UserQuota,
 };
 use core::mem::offset_of;
 use kernel::{
@@ -37,17 +39,17 @@ fn or_default<T: Default + PartialEq>(value: T, default: T) -> T {
 }
 
 /// An argument that has passed its checks, with the defaults applied.
-struct Request {
+struct AttachArgs {
     /// Padded with NULs.
     device_name: [u8; NAME_SIZE],
     cache_mib: u32,
     /// `None` in USER mode.
-    job: Option<JobRequest>,
+    job: Option<JobParams>,
     ring_slots: u32,
     most_pooled_pages: u32,
 }
 
-impl Request {
+impl AttachArgs {
     fn parse(input: &rv_attach_params_in, uid: u32) -> Result<Self> {
         let name = CStr::from_bytes_until_nul(&input.dev_name).map_err(|_| EINVAL)?;
         if name.is_empty() {
@@ -81,7 +83,7 @@ impl Request {
         })
     }
 
-    fn parse_job(input: &rv_attach_params_in, uid: u32) -> Result<JobRequest> {
+    fn parse_job(input: &rv_attach_params_in, uid: u32) -> Result<JobParams> {
         if input.port_num == 0
             || u32::from(input.num_conn) > uapi::RV_MAX_NUM_CONN
             || u32::from(input.index_bits) > uapi::RV_MAX_INDEX_BITS
@@ -90,7 +92,7 @@ impl Request {
             return Err(EINVAL);
         }
         let default_lanes = rv_params::num_conn.get().clamp(1, uapi::RV_MAX_NUM_CONN);
-        Ok(JobRequest {
+        Ok(JobParams {
             id: JobId {
                 uid,
                 port: input.port_num,
@@ -116,30 +118,30 @@ impl File {
         if self.version.load(Relaxed) == 0 {
             return Err(EINVAL);
         }
-        let account = self.node.ledger().current_account();
-        let request = Request::parse(&uapi::read_prefix(argument, size)?, account.uid())?;
+        let quota = self.node.quotas.of_current_user();
+        let args = AttachArgs::parse(&uapi::read_prefix(argument, size)?, quota.uid())?;
         if self.claimed.xchg(true, Full) {
             return Err(EBUSY);
         }
-        self.attach_claimed(&request, account, argument)
+        self.attach_claimed(&args, quota, argument)
             .inspect_err(|_| self.claimed.store(false, Release))
     }
 
-    fn attach_claimed(&self, request: &Request, account: Account, argument: UserPtr) -> Result {
-        if request.cache_mib == 0 {
+    fn attach_claimed(&self, args: &AttachArgs, quota: UserQuota, argument: UserPtr) -> Result {
+        if args.cache_mib == 0 {
             return Err(EINVAL);
         }
-        let (adapter, id) = self.node.find(&request.device_name)?;
+        let (adapter, id) = self.node.find(&args.device_name)?;
         let room = Reservation::new(GFP_KERNEL_ACCOUNT)?;
-        let join = |job| Adapter::join(&adapter, job, account, &self.ring);
-        let member = request.job.as_ref().map(join).transpose()?;
+        let join = |job| Adapter::join(&adapter, job, quota, &self.ring);
+        let member = args.job.as_ref().map(join).transpose()?;
 
-        let job = member.as_ref().map(|member| member.job());
+        let job = member.as_ref().map(|member| &member.job);
         let output = rv_attach_params_out {
-            rv_index: member.as_ref().map_or(NO_INDEX, |member| member.index()),
-            mr_cache_size: request.cache_mib,
+            rv_index: member.as_ref().map_or(NO_INDEX, |member| member.index),
+            mr_cache_size: args.cache_mib,
             q_depth: job.map_or(0, |job| job.q_depth()),
-            reconnect_timeout: job.map_or(0, |job| job.endpoint().settings.reconnect_timeout),
+            reconnect_timeout: job.map_or(0, |job| job.endpoint.settings.reconnect_timeout),
             max_fmr_size: u64::from(adapter.device().limits().fast_reg_pages) * PAGE_SIZE as u64,
         };
         let output_size = match self.version.load(Relaxed) {
@@ -148,16 +150,16 @@ impl File {
         };
         let backend = Backend {
             device: adapter.device().clone(),
-            pool: job.map(|job| job.pool().clone()),
-            most_pooled_pages: request.most_pooled_pages,
+            pool: job.map(|job| job.pool.clone()),
+            most_pooled_pages: args.most_pooled_pages,
         };
-        let (slots, cache_mib) = (request.ring_slots, request.cache_mib);
+        let (slots, cache_mib) = (args.ring_slots, args.cache_mib);
         let attachment = Attachment::new(id, member, &self.ring, slots, cache_mib, backend)?;
 
         uapi::write_prefix(argument, &output, output_size)
             .and_then(|()| self.node.remember(&attachment, room))
             // Here and now, so that a retry does not find this attempt's index still taken.
-            .inspect_err(|_| attachment.abandon())?;
+            .inspect_err(|_| attachment.release())?;
         self.attachment.populate(attachment);
         Ok(())
     }

@@ -2,22 +2,21 @@
 
 //! The commands that make, examine and release connections.
 
-use super::{attachment::Attachment, File};
+use super::File;
 use crate::{
     abstractions::{
         rdma::{address::Gid, path::Path},
-        uapi::{
+        rv::uapi::{
             self, ib_user_path_rec, rv_conn_connect_params_in, rv_conn_connected_params_in,
             rv_conn_create_params_in, rv_conn_create_params_out, rv_conn_get_conn_count_params_in,
-            rv_conn_get_conn_count_params_out, rv_conn_get_stats_params_in, rv_conn_release_params,
+            rv_conn_get_conn_count_params_out, rv_conn_release_params,
         },
     },
-    rv_conn::{GlobalRoute, Peer, Totals},
+    rv_attachment::Attachment,
+    rv_conn::{GlobalRoute, Peer},
     rv_job::Job,
 };
 use kernel::prelude::*;
-
-const ALL_LANES: u8 = uapi::RV_CONN_STATS_AGGREGATE as u8;
 
 fn parse_peer(input: &rv_conn_create_params_in, job: &Job) -> Result<Peer> {
     let ah = &input.ah;
@@ -34,10 +33,10 @@ fn parse_peer(input: &rv_conn_create_params_in, job: &Job) -> Result<Peer> {
         source_path_bits: ah.src_path_bits,
         rate: ah.static_rate,
     };
-    let is_valid = (peer.lid != 0 || job.endpoint().address.is_roce())
-        && (peer.global.is_none() || u16::from(ah.grh.sgid_index) == job.id().gid_index)
-        && ah.port_num == job.id().port
-        && !peer.is_local(job.endpoint());
+    let is_valid = (peer.lid != 0 || job.endpoint.address.is_roce())
+        && (peer.global.is_none() || u16::from(ah.grh.sgid_index) == job.id.gid_index)
+        && ah.port_num == job.id.port
+        && peer.local_role(&job.endpoint).is_some();
     is_valid.then_some(peer).ok_or(EINVAL)
 }
 
@@ -60,9 +59,9 @@ fn parse_path(path: &ib_user_path_rec) -> Path {
 
 impl File {
     /// The state check and the mode check.
-    fn in_job(&self) -> Result<&Attachment> {
+    pub(super) fn in_job(&self) -> Result<&Attachment> {
         let attachment = self.attached()?;
-        attachment.place.map(|_| attachment).ok_or(EINVAL)
+        attachment.rank.map(|_| attachment).ok_or(EINVAL)
     }
 
     pub(super) fn conn_create(&self, argument: UserPtr) -> Result {
@@ -83,12 +82,12 @@ impl File {
         let path = parse_path(&input.path);
         let attachment = self.attached()?;
         attachment.with_job(|job| {
-            if path.local_gid != job.endpoint().address.gid() {
+            if path.local_gid != job.endpoint.address.gid() {
                 return Err(EINVAL);
             }
             let handles = &attachment.handles;
-            let connection = handles.with(input.handle, |connection| Ok(connection.clone()))?;
-            let result = match connection.peer().is_reached_by(&path) {
+            let connection = handles.get(input.handle)?;
+            let result = match connection.peer.is_reached_by(&path) {
                 true if !path.is_valid() => return Err(EINVAL),
                 true => connection.connect(path),
                 false => Err(EINVAL),
@@ -101,35 +100,15 @@ impl File {
     pub(super) fn conn_connected(&self, argument: UserPtr) -> Result<bool> {
         let input: rv_conn_connected_params_in = uapi::read(argument)?;
         let handles = &self.attached().map_err(|_| EINVAL)?.handles;
-        handles.with(input.handle, |connection| connection.is_connected())
+        handles.get(input.handle)?.is_connected()
     }
 
     pub(super) fn conn_count(&self, argument: UserPtr) -> Result {
         let input: rv_conn_get_conn_count_params_in = uapi::read(argument)?;
-        let count = self.in_job()?.handles.with(input.handle, |connection| {
-            let channel = connection.link().channels().get(usize::from(input.index));
-            channel.ok_or(EINVAL)?.conn_count()
-        })?;
+        let connection = self.in_job()?.handles.get(input.handle)?;
+        let channel = connection.channels.get(usize::from(input.index));
+        let count = channel.ok_or(EINVAL)?.conn_count()?;
         uapi::write(argument, &rv_conn_get_conn_count_params_out { count })
-    }
-
-    pub(super) fn conn_stats(&self, argument: UserPtr) -> Result {
-        let input: rv_conn_get_stats_params_in = uapi::read(argument)?;
-        let handles = &self.in_job()?.handles;
-        let index = if input.handle == 0 {
-            ALL_LANES
-        } else {
-            input.index
-        };
-        let mut totals = Totals::new(index);
-        let only = (index != ALL_LANES).then_some(index);
-        match input.handle {
-            0 => handles.for_each(|connection| connection.count_into(&mut totals, only)),
-            handle => handles.with(handle, |connection| {
-                connection.count_into(&mut totals, only)
-            }),
-        }?;
-        uapi::write(argument, &totals.0)
     }
 
     pub(super) fn conn_release(&self, argument: UserPtr) -> Result {

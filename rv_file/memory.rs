@@ -6,12 +6,12 @@ use super::File;
 use crate::{
     abstractions::{
         interval_tree::Interval,
-        uapi::{
-            self, rv_cache_stats_params_out, rv_dereg_params_in, rv_evict_params_in,
-            rv_evict_params_out, rv_mem_params_in, rv_mem_params_out,
+        rv::uapi::{
+            self, rv_dereg_params_in, rv_evict_params_in, rv_evict_params_out, rv_mem_params_in,
+            rv_mem_params_out,
         },
     },
-    rv_mr_cache::Request,
+    rv_mr_cache::{Evicted, MrParams},
     rv_params,
 };
 use kernel::{page::PAGE_SIZE, prelude::*};
@@ -35,14 +35,21 @@ impl File {
             return Err(EINVAL);
         }
         let attachment = self.owned()?;
-        if is_kernel_mr && attachment.place.is_none() {
+        if is_kernel_mr && attachment.rank.is_none() {
             return Err(EINVAL);
         }
-        let request = Request {
+        let request = MrParams {
             range: pages(input.addr, input.length).ok_or(EFAULT)?,
             access: input.access,
             #[cfg(CONFIG_INFINIBAND_RV_USER_MR)]
-            user_pd: crate::rv_mr_cache::UserPd::new(&input),
+            user_pd: crate::rv_mr_cache::UserPd {
+                command_fd: input.cmd_fd_int,
+                handle: input.ibv_pd_handle,
+                input: crate::abstractions::rdma::uverbs::DriverInput {
+                    address: UserPtr::from_addr(input.udata as usize),
+                    len: input.ulen as usize,
+                },
+            },
         };
         let cache = &attachment.cache;
         let keys = match cache.hit(&request) {
@@ -72,16 +79,15 @@ impl File {
         let input: rv_evict_params_in = uapi::read(argument)?;
         let cache = &self.owned()?.cache;
         let (search, amount) = (input.search(), input.amount());
-        let output = match u32::from(input.type_) {
+        let Evicted { bytes, count } = match u32::from(input.type_) {
             uapi::RV_EVICT_TYPE_SEARCH_EXACT => {
                 let range = pages(search.addr, search.length).ok_or(ENOENT)?;
                 if !cache.evict_one(range, search.access) {
                     return Err(ENOENT);
                 }
-                rv_evict_params_out {
+                Evicted {
                     bytes: search.length,
                     count: 1,
-                    resv: 0,
                 }
             }
             uapi::RV_EVICT_TYPE_SEARCH_RANGE => {
@@ -97,11 +103,7 @@ impl File {
             }
             _ => return Err(EINVAL),
         };
-        uapi::write(argument, &output)
-    }
-
-    pub(super) fn cache_stats(&self, argument: UserPtr) -> Result {
-        let stats = self.attached().map(|attachment| attachment.cache.stats());
-        uapi::write::<rv_cache_stats_params_out>(argument, &stats.unwrap_or_default())
+        let resv = 0;
+        uapi::write(argument, &rv_evict_params_out { bytes, count, resv })
     }
 }

@@ -2,16 +2,18 @@
 
 //! The commands that post writes.
 
-use super::{attachment::Attachment, memory::pages, File};
+use super::{memory::pages, File};
 use crate::{
     abstractions::{
-        rdma::work_queues::WRITE_CHAIN,
-        uapi::{
+        interval_tree::Interval,
+        rdma::work_queues::{RdmaWrite, WRITE_CHAIN},
+        rv::uapi::{
             self, rv_batch_result, rv_batch_write, rv_post_batch_params, rv_post_write_params_in,
             rv_post_write_params_out,
         },
     },
-    rv_rdma::{Posted, Write},
+    rv_attachment::Attachment,
+    rv_rdma::{Posted, Write, WriteContext},
 };
 use kernel::prelude::*;
 
@@ -30,23 +32,21 @@ impl File {
         let input: rv_post_write_params_in = uapi::read(argument)?;
         let attachment = self.poster()?;
         let registered = pages(input.loc_mr_addr, input.loc_mr_length).ok_or(EINVAL)?;
-        let write = Write {
+        let write = rv_batch_write {
             mr_handle: input.loc_mr_handle,
-            local_address: input.loc_addr,
-            remote_address: input.rem_addr,
+            loc_addr: input.loc_addr,
+            rem_addr: input.rem_addr,
             wr_id: input.wr_id,
-            len: input.length.try_into()?,
-            remote_key: input.rkey,
-            immediate: input.immed,
+            length: input.length.try_into()?,
+            rkey: input.rkey,
+            immed: input.immed,
+            ..Default::default()
         };
-        let posted = attachment.handles.with(input.handle, |connection| {
-            let mut entries = attachment.cache.store().lock();
-            if !entries.matches(write.mr_handle, registered, input.loc_mr_access) {
-                return Err(EINVAL);
-            }
-            let link = connection.link();
-            link.post(&attachment.sender, &mut entries, &[write])
-        })?;
+        let registered = Some((registered, input.loc_mr_access));
+        let writes = [write]
+            .into_iter()
+            .map_while(|w| prepare(attachment, &w, registered));
+        let posted = post(attachment, input.handle, writes)?;
         let output = rv_post_write_params_out {
             sconn_index: posted.lane,
             resv: [0; 3],
@@ -81,6 +81,43 @@ impl File {
         }
         Ok(accepted as isize)
     }
+}
+
+/// Takes a reference on the source of `write`, unless that is invalid.
+#[inline]
+fn prepare(
+    file: &Attachment,
+    write: &rv_batch_write,
+    registered: Option<(Interval, u32)>,
+) -> Option<Write> {
+    let source = file
+        .cache
+        .source(write.mr_handle, write.loc_addr, write.length, registered)?;
+    Some(RdmaWrite {
+        source: WriteContext {
+            source,
+            ring: file.ring.clone(),
+            wr_id: write.wr_id,
+        },
+        local_address: write.loc_addr,
+        len: write.length,
+        remote_address: write.rem_addr,
+        remote_key: write.rkey,
+        immediate: write.immed,
+    })
+}
+
+#[inline]
+fn post(
+    attachment: &Attachment,
+    handle: u64,
+    writes: impl Iterator<Item = Write>,
+) -> Result<Posted> {
+    let connection = attachment.handles.get(handle)?;
+    if attachment.ring.is_backed_up() {
+        return Err(EAGAIN);
+    }
+    connection.channels.post(writes)
 }
 
 /// Posts `len` writes of a batch, as far as they are accepted, and stores their results.
@@ -120,24 +157,9 @@ fn post_chain(attachment: &Attachment, writes: &[rv_batch_write]) -> Result<Post
     let alike = writes
         .iter()
         .take_while(|w| (w.handle, w.flags) == (handle, 0));
-    let mut chain = Chunk::<Write>::default();
-    let mut len = 0;
-    for (link, write) in chain.iter_mut().zip(alike) {
-        *link = Write {
-            mr_handle: write.mr_handle,
-            local_address: write.loc_addr,
-            remote_address: write.rem_addr,
-            wr_id: write.wr_id,
-            len: write.length,
-            remote_key: write.rkey,
-            immediate: write.immed,
-        };
-        len += 1;
-    }
-    let chain = chain.get(..len).ok_or(EINVAL)?;
-    attachment.handles.with(handle, |connection| {
-        let mut entries = attachment.cache.store().lock();
-        let link = connection.link();
-        link.post(&attachment.sender, &mut entries, chain)
-    })
+    post(
+        attachment,
+        handle,
+        alike.map_while(|w| prepare(attachment, w, None)),
+    )
 }

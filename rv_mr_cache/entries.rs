@@ -5,16 +5,14 @@
 //! All of it runs under a spinlock, also in softirqs and in memory reclaim. So an entry that leaves
 //! the cache is only put on a list, from which a caller that may sleep takes its memory.
 
-use super::memory::{Memory, Request};
+use super::mr::{Mr, MrParams};
 use crate::{
     abstractions::{
         interval_tree::{Interval, IntervalTree, Node},
-        rdma::mr::Region,
+        rv::trace,
         shared::Shared,
-        trace,
-        uapi::rv_cache_stats_params_out,
     },
-    rv_table::{Room, SlotId, Table},
+    rv_table::{SlotId, Storage, Table},
 };
 use kernel::prelude::*;
 
@@ -22,11 +20,11 @@ use kernel::prelude::*;
 const MAX_ENTRIES: u32 = 1 << 18;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Life {
+enum EntryState {
     /// Gives hits. Without a reference, it is on the idle list.
     Cached,
     /// Its pages have been replaced. It serves those who hold it, and goes with the last of them.
-    Doomed,
+    Invalidated,
     /// On the list of the dead.
     Dead,
 }
@@ -34,18 +32,23 @@ enum Life {
 pub(super) struct Entry {
     range: Interval,
     access: u32,
-    life: Life,
+    state: EntryState,
     users: u32,
-    writes: u32,
     older: Option<SlotId>,
     newer: Option<SlotId>,
-    memory: Memory,
+    /// Each other reference to it is a write in flight. They come and go only under the lock.
+    mr: Shared<Mr>,
 }
 
 impl Entry {
     #[inline]
+    fn references(&self) -> u32 {
+        self.users.saturating_add(Shared::count(&self.mr) - 1)
+    }
+
+    #[inline]
     fn is_idle(&self) -> bool {
-        self.users == 0 && self.writes == 0
+        self.users == 0 && Shared::count(&self.mr) == 1
     }
 }
 
@@ -56,12 +59,33 @@ pub(crate) struct Keys {
     pub(crate) remote: u32,
 }
 
+/// What a cache holds and has done, under the names that GET_CACHE_STATS has for it.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct CacheCounters {
+    pub(crate) limit_cache_size: u32,
+    pub(crate) cache_size: u64,
+    pub(crate) max_cache_size: u64,
+    pub(crate) count: u32,
+    pub(crate) max_count: u32,
+    pub(crate) inuse: u32,
+    pub(crate) max_inuse: u32,
+    pub(crate) inuse_bytes: u64,
+    pub(crate) max_inuse_bytes: u64,
+    pub(crate) max_refcount: u32,
+    pub(crate) hit: u64,
+    pub(crate) miss: u64,
+    pub(crate) full: u64,
+    pub(crate) failed: u64,
+    pub(crate) remove: u64,
+    pub(crate) evict: u64,
+}
+
 /// The state of one cache.
-pub(crate) struct Entries {
+pub(super) struct Entries {
     /// Names the cache in the trace.
     file: u64,
     table: Table<Entry>,
-    /// The entries that are [`Life::Cached`].
+    /// The entries that are [`EntryState::Cached`].
     by_address: IntervalTree<SlotId>,
     oldest_idle: Option<SlotId>,
     newest_idle: Option<SlotId>,
@@ -69,8 +93,11 @@ pub(crate) struct Entries {
     dead: Option<SlotId>,
     /// The range that is being registered, until it is invalidated.
     watched: Option<Interval>,
+    /// The writes in flight from all entries.
     writes: u32,
-    stats: rv_cache_stats_params_out,
+    /// No more may begin.
+    pub(super) is_closing: bool,
+    pub(super) counters: CacheCounters,
 }
 
 impl Entries {
@@ -84,27 +111,24 @@ impl Entries {
             dead: None,
             watched: None,
             writes: 0,
-            stats: rv_cache_stats_params_out {
+            is_closing: false,
+            counters: CacheCounters {
                 limit_cache_size: limit_mib,
                 ..Default::default()
             },
         }
     }
 
-    pub(super) fn stats(&mut self) -> &mut rv_cache_stats_params_out {
-        &mut self.stats
+    pub(super) fn storage_needed(&self) -> Option<usize> {
+        self.table.storage_needed()
     }
 
-    pub(super) fn room_needed(&self) -> Option<usize> {
-        self.table.room_needed()
+    pub(super) fn grow(&mut self, storage: Storage<Entry>) -> Storage<Entry> {
+        self.table.grow(storage)
     }
 
-    pub(super) fn grow(&mut self, room: Room<Entry>) -> Room<Entry> {
-        self.table.grow(room)
-    }
-
-    pub(super) fn into_memory(self) -> impl Iterator<Item = Memory> {
-        self.table.into_values().map(|entry| entry.memory)
+    pub(super) fn into_mrs(self) -> impl Iterator<Item = Shared<Mr>> {
+        self.table.into_values().map(|entry| entry.mr)
     }
 
     /// Starts to watch a range that is about to be pinned.
@@ -127,7 +151,7 @@ impl Entries {
     #[inline]
     fn find(&self, handle: u64) -> Option<(SlotId, &Entry)> {
         let found = self.table.find(handle);
-        found.filter(|(_, entry)| entry.life != Life::Dead)
+        found.filter(|(_, entry)| entry.state != EntryState::Dead)
     }
 
     #[inline(always)]
@@ -144,46 +168,42 @@ impl Entries {
 
     #[inline(always)]
     fn count_in_use(&mut self, bytes: u64) {
-        let stats = &mut self.stats;
-        stats.inuse += 1;
-        stats.inuse_bytes += bytes;
-        stats.max_inuse = stats.max_inuse.max(stats.inuse);
-        stats.max_inuse_bytes = stats.max_inuse_bytes.max(stats.inuse_bytes);
+        let counters = &mut self.counters;
+        counters.inuse += 1;
+        counters.inuse_bytes += bytes;
+        counters.max_inuse = counters.max_inuse.max(counters.inuse);
+        counters.max_inuse_bytes = counters.max_inuse_bytes.max(counters.inuse_bytes);
     }
 
-    /// Adds references to an entry. `None` if it cannot count that many.
+    /// Counts a reference that an entry is about to get.
     #[inline(always)]
-    fn acquire(&mut self, id: SlotId, users: u32, writes: u32) -> Option<()> {
+    fn acquire(&mut self, id: SlotId) -> Option<&mut Entry> {
         let entry = self.table.get_mut(id)?;
-        let was_idle = entry.is_idle();
-        entry.users = entry.users.checked_add(users)?;
-        entry.writes += writes;
-        let references = entry.users.saturating_add(entry.writes);
-        self.stats.max_refcount = self.stats.max_refcount.max(references);
-        if was_idle {
+        let references = entry.references();
+        self.counters.max_refcount = self.counters.max_refcount.max(references.checked_add(1)?);
+        if references == 0 {
             let (older, newer, bytes) = (entry.older, entry.newer, entry.range.len());
             self.unlink_idle(older, newer);
             self.count_in_use(bytes as u64);
         }
-        Some(())
+        self.table.get_mut(id)
     }
 
-    /// Drops references that the entry has.
+    /// Drops `users` references, and has the entry idle or dead if that leaves none.
     #[inline(always)]
-    fn release(&mut self, id: SlotId, users: u32, writes: u32) {
+    fn release(&mut self, id: SlotId, users: u32) {
         let Some(entry) = self.table.get_mut(id) else {
             return;
         };
         entry.users -= users;
-        entry.writes -= writes;
         if !entry.is_idle() {
             return;
         }
-        self.stats.inuse -= 1;
-        self.stats.inuse_bytes -= entry.range.len() as u64;
-        if entry.life == Life::Doomed {
-            self.stats.evict += 1;
-            self.bury(id);
+        self.counters.inuse -= 1;
+        self.counters.inuse_bytes -= entry.range.len() as u64;
+        if entry.state == EntryState::Invalidated {
+            self.counters.evict += 1;
+            self.mark_dead(id);
             return;
         }
         let older = self.newest_idle.replace(id);
@@ -196,17 +216,17 @@ impl Entries {
 
     /// Puts an entry without references on the list of the dead. Returns its range.
     #[cold]
-    fn bury(&mut self, id: SlotId) -> Option<Interval> {
+    fn mark_dead(&mut self, id: SlotId) -> Option<Interval> {
         let entry = self.table.get_mut(id)?;
-        let (life, range, older, newer) = (entry.life, entry.range, entry.older, entry.newer);
-        entry.life = Life::Dead;
+        let (state, range, older, newer) = (entry.state, entry.range, entry.older, entry.newer);
+        entry.state = EntryState::Dead;
         entry.older = self.dead.replace(id);
-        if life == Life::Cached {
+        if state == EntryState::Cached {
             self.by_address.remove(range, id);
             self.unlink_idle(older, newer);
         }
-        self.stats.count -= 1;
-        self.stats.cache_size -= range.len() as u64;
+        self.counters.count -= 1;
+        self.counters.cache_size -= range.len() as u64;
         Some(range)
     }
 
@@ -215,69 +235,68 @@ impl Entries {
         self.dead.is_some()
     }
 
-    pub(super) fn take_dead(&mut self) -> Option<Memory> {
+    pub(super) fn take_dead(&mut self) -> Option<Shared<Mr>> {
         let entry = self.table.remove(self.dead?)?;
         self.dead = entry.older;
-        Some(entry.memory)
+        Some(entry.mr)
     }
 
     /// Takes a user reference on an entry that can serve `request`, if there is one.
     #[inline(always)]
-    pub(super) fn hit(&mut self, request: &Request) -> Option<Keys> {
+    pub(super) fn hit(&mut self, request: &MrParams) -> Option<Keys> {
         let id = self.find_cached(request.range, request.access).next()?;
-        self.acquire(id, 1, 0)?;
-        self.stats.hit += 1;
+        self.acquire(id)?.users += 1;
+        self.counters.hit += 1;
         trace::cache_hit(self.file, request.range);
         let (handle, entry) = self.table.get(id)?;
         Some(Keys {
             handle,
-            local: entry.memory.local_key,
-            remote: entry.memory.remote_key,
+            local: entry.mr.local_key,
+            remote: entry.mr.remote_key,
         })
     }
 
     /// Whether one more entry of `bytes` fits.
     pub(super) fn has_room_for(&self, bytes: u64) -> bool {
-        let limit = u64::from(self.stats.limit_cache_size) << 20;
-        self.stats.cache_size.saturating_add(bytes) <= limit && self.stats.count < MAX_ENTRIES
+        let limit = u64::from(self.counters.limit_cache_size) << 20;
+        self.counters.cache_size.saturating_add(bytes) <= limit && self.counters.count < MAX_ENTRIES
     }
 
-    /// Adds the watched range with one user reference. It is doomed if it has been disturbed.
+    /// Adds the watched range with one user reference. It gives no hits if it has been disturbed.
     pub(super) fn insert(
         &mut self,
-        request: &Request,
-        memory: Memory,
+        request: &MrParams,
+        mr: Shared<Mr>,
         node: Node<SlotId>,
-    ) -> Result<Keys, Memory> {
-        let (local, remote) = (memory.local_key, memory.remote_key);
-        let life = match self.watched.take() {
-            Some(_) => Life::Cached,
-            None => Life::Doomed,
+    ) -> Result<Keys, Shared<Mr>> {
+        let (local, remote) = (mr.local_key, mr.remote_key);
+        let state = match self.watched.take() {
+            Some(_) => EntryState::Cached,
+            None => EntryState::Invalidated,
         };
         let entry = Entry {
             range: request.range,
             access: request.access,
-            life,
+            state,
             users: 1,
-            writes: 0,
             older: None,
             newer: None,
-            memory,
+            mr,
         };
-        let (handle, id) = self.table.insert(entry).map_err(|entry| entry.memory)?;
-        if life == Life::Cached {
+        let (handle, id) = self.table.insert(entry).map_err(|entry| entry.mr)?;
+        if state == EntryState::Cached {
             self.by_address.insert(node, request.range, id);
         }
         let bytes = request.range.len() as u64;
         self.count_in_use(bytes);
         trace::cache_miss(self.file, request.range);
-        let stats = &mut self.stats;
-        stats.miss += 1;
-        stats.count += 1;
-        stats.cache_size += bytes;
-        stats.max_count = stats.max_count.max(stats.count);
-        stats.max_cache_size = stats.max_cache_size.max(stats.cache_size);
-        stats.max_refcount = stats.max_refcount.max(1);
+        let counters = &mut self.counters;
+        counters.miss += 1;
+        counters.count += 1;
+        counters.cache_size += bytes;
+        counters.max_count = counters.max_count.max(counters.count);
+        counters.max_cache_size = counters.max_cache_size.max(counters.cache_size);
+        counters.max_refcount = counters.max_refcount.max(1);
         Ok(Keys {
             handle,
             local,
@@ -292,52 +311,49 @@ impl Entries {
         if entry.users == 0 || entry.access != access || !entry.range.contains(range) {
             return Err(EINVAL);
         }
-        self.release(id, 1, 0);
+        self.release(id, 1);
         Ok(())
     }
 
     /// Whether `handle` names an entry that holds `range` and has that `access`.
     #[inline]
-    pub(crate) fn matches(&self, handle: u64, range: Interval, access: u32) -> bool {
+    pub(super) fn matches(&self, handle: u64, range: Interval, access: u32) -> bool {
         let found = self.find(handle);
         found.is_some_and(|(_, entry)| entry.access == access && entry.range.contains(range))
     }
 
-    /// The kernel MR that `handle` names, if it holds `len` bytes from `address`.
+    /// Lends the kernel MR that `handle` names to a write, if it holds `len` bytes from `address`.
     #[inline]
-    pub(crate) fn source(
-        &self,
+    pub(super) fn begin_write(
+        &mut self,
         handle: u64,
         address: u64,
         len: u32,
-    ) -> Option<(SlotId, &Shared<Region>)> {
-        let (id, entry) = self.find(handle)?;
-        let end = address.checked_sub(entry.range.start as u64)?;
-        let fits = end.checked_add(len.into())? <= entry.range.len() as u64;
-        Some((id, entry.memory.region().filter(|_| fits)?))
+    ) -> Option<(SlotId, Shared<Mr>)> {
+        let (id, entry) = self.find(handle).filter(|_| !self.is_closing)?;
+        let end = address
+            .checked_sub(entry.range.start as u64)?
+            .checked_add(len.into())?;
+        entry
+            .mr
+            .region()
+            .filter(|_| end <= entry.range.len() as u64)?;
+        let mr = self.acquire(id)?.mr.clone();
+        self.writes += 1;
+        Some((id, mr))
     }
 
-    /// Books a write that has been posted from the entry with `handle`.
+    /// Takes it back.
     #[inline]
-    pub(crate) fn begin_write(&mut self, handle: u64) {
-        if let Some((id, _)) = self.table.find(handle) {
-            self.acquire(id, 0, 1);
-            self.writes += 1;
-        }
-    }
-
-    /// Books the completion of such a write.
-    #[inline]
-    pub(super) fn end_write(&mut self, id: SlotId) {
+    pub(super) fn end_write(&mut self, id: SlotId, mr: Option<Shared<Mr>>) {
+        drop(mr);
         // A cache that was closed without waiting for its writes is empty.
-        if let Some(writes) = self.writes.checked_sub(1) {
-            self.writes = writes;
-            self.release(id, 0, 1);
-        }
+        self.writes = self.writes.saturating_sub(1);
+        self.release(id, 0);
     }
 
-    pub(super) fn writes(&self) -> u32 {
-        self.writes
+    pub(super) fn has_writes(&self) -> bool {
+        self.writes != 0
     }
 
     /// Makes sure that no entry which overlaps `range` gives another hit.
@@ -350,19 +366,19 @@ impl Entries {
             };
             trace::cache_invalidate(self.file, entry.range);
             if entry.is_idle() {
-                self.stats.remove += 1;
-                self.bury(id);
+                self.counters.remove += 1;
+                self.mark_dead(id);
             } else {
-                entry.life = Life::Doomed;
+                entry.state = EntryState::Invalidated;
                 self.by_address.remove(entry.range, id);
             }
         }
     }
 
     fn evict(&mut self, id: SlotId) -> Option<Interval> {
-        let range = self.bury(id)?;
+        let range = self.mark_dead(id)?;
         trace::cache_evict(self.file, range);
-        self.stats.evict += 1;
+        self.counters.evict += 1;
         Some(range)
     }
 

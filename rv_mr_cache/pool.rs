@@ -8,7 +8,7 @@ use crate::{
             address::Address,
             mr::{FastMr, PinnedPages, Region},
             pd::ProtectionDomain,
-            registrar::Registrar,
+            registration_qp::RegistrationQp,
         },
         shared::Shared,
     },
@@ -18,10 +18,15 @@ use kernel::{
     prelude::*,
     rbtree::RBTree,
     sync::{new_mutex, Mutex, MutexGuard},
+    time::Delta,
 };
 
 /// The most registrations of one job that can be under way at once.
-const REGISTRARS: usize = 4;
+const REGISTRATION_QPS: usize = 4;
+/// A local operation that takes this long means a dead device.
+const TIMEOUT: Delta = Delta::from_secs(10);
+/// Only 8 bits of a key vary, and an MR is destroyed before it would repeat one.
+const KEYS_PER_MR: u32 = 255;
 
 #[derive(Default)]
 struct SpareMrs {
@@ -38,7 +43,7 @@ pub(crate) struct Pool {
     spares: Mutex<SpareMrs>,
     /// All but the first are made when ranks contend, and any again after it has broken.
     #[pin]
-    registrars: [Mutex<Option<Registrar>>; REGISTRARS],
+    qps: [Mutex<Option<RegistrationQp>>; REGISTRATION_QPS],
     pd: Shared<ProtectionDomain>,
     address: Address,
 }
@@ -46,18 +51,18 @@ pub(crate) struct Pool {
 impl Pool {
     /// Makes a pool that has no spare MRs yet.
     pub(crate) fn new(pd: &Shared<ProtectionDomain>, address: &Address) -> Result<Shared<Self>> {
-        let mut first = Some(Registrar::new(pd, address)?);
+        let mut first = Some(RegistrationQp::new(pd, address, TIMEOUT)?);
         Shared::pin_init(pin_init!(Self {
             spares <- new_mutex!(SpareMrs::default()),
-            registrars <- pin_init::pin_init_array_from_fn(|_| new_mutex!(first.take())),
+            qps <- pin_init::pin_init_array_from_fn(|_| new_mutex!(first.take())),
             pd: pd.clone(),
             address: address.clone(),
         }))
     }
 
-    fn with_registrar<R>(&self, work: impl FnOnce(&mut Registrar) -> R) -> Result<R> {
-        let [first, ..] = &self.registrars;
-        let free = self.registrars.iter().find_map(Mutex::try_lock);
+    fn with_qp<R>(&self, work: impl FnOnce(&mut RegistrationQp) -> R) -> Result<R> {
+        let [first, ..] = &self.qps;
+        let free = self.qps.iter().find_map(Mutex::try_lock);
         let mut slot = free.unwrap_or_else(|| first.lock());
         if self.repair(&mut slot).is_err() {
             // While the job's GID is away none can be made, but the first may still work.
@@ -68,9 +73,9 @@ impl Pool {
         (*slot).as_mut().map(work).ok_or(EIO)
     }
 
-    fn repair(&self, slot: &mut MutexGuard<'_, Option<Registrar>>) -> Result {
-        if slot.as_ref().is_none_or(Registrar::is_broken) {
-            **slot = Some(Registrar::new(&self.pd, &self.address)?);
+    fn repair(&self, slot: &mut MutexGuard<'_, Option<RegistrationQp>>) -> Result {
+        if slot.as_ref().is_none_or(RegistrationQp::is_broken) {
+            **slot = Some(RegistrationQp::new(&self.pd, &self.address, TIMEOUT)?);
         }
         Ok(())
     }
@@ -99,19 +104,20 @@ impl Pool {
             Some(mr) => mr,
             None => FastMr::new(&self.pd, capacity)?,
         };
-        self.with_registrar(|registrar| registrar.register(mr, pages))?
+        self.with_qp(|qp| qp.register(mr, pages))?
     }
 
     /// Kills the keys of `region` and unpins it. Keeps its MR if that has up to `most_pages`.
     pub(super) fn release(&self, region: Region, most_pages: u32) {
         let limit = rv_params::fr_batch_size.get();
         if !region.is_recyclable()
+            || region.registrations() >= KEYS_PER_MR
             || region.capacity() > most_pages
             || self.spares.lock().count >= limit
         {
             return;
         }
-        let Ok(Some(mr)) = self.with_registrar(|registrar| registrar.invalidate(region)) else {
+        let Ok(Some(mr)) = self.with_qp(|qp| qp.invalidate(region)) else {
             return;
         };
         let spares = &mut *self.spares.lock();

@@ -11,7 +11,6 @@ use crate::{
             mr::Access,
             uverbs::{CommandFile, DriverInput, Unusable, UserRegion},
         },
-        uapi::rv_mem_params_in,
     },
     rv_log::limited,
 };
@@ -19,25 +18,12 @@ use kernel::{fs::LocalFile, prelude::*};
 
 /// How REG_MEM names the PD of a user MR. Only a miss looks at it.
 pub(crate) struct UserPd {
-    command_fd: u32,
-    handle: u32,
-    input: DriverInput,
+    pub(crate) command_fd: u32,
+    pub(crate) handle: u32,
+    pub(crate) input: DriverInput,
 }
 
 impl UserPd {
-    /// Takes the fields as they are.
-    #[inline]
-    pub(crate) fn new(params: &rv_mem_params_in) -> Self {
-        Self {
-            command_fd: params.cmd_fd_int,
-            handle: params.ibv_pd_handle,
-            input: DriverInput {
-                address: UserPtr::from_addr(params.udata as usize),
-                len: params.ulen as usize,
-            },
-        }
-    }
-
     /// Pins pages of the calling process and gives them keys, which drivers do in one step.
     pub(super) fn register(
         &self,

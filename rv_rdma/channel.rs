@@ -3,26 +3,25 @@
 //! The part of a lane that posts and completions share: its queues, credits and counters.
 
 use super::{
-    counters::Counters,
     credits::{Receives, SendCredits},
-    dispatch::{Outbox, SentWrite},
-    Sender, Size, Write,
+    dispatch::{self, EventBatch},
+    LaneSize, Posted, TrafficCounters, Write, WriteContext,
 };
 use crate::{
     abstractions::{
-        actor::Waker,
+        actor::{Actor, Waker},
         lock::{new_spinlock_bh, SpinLockBh},
         rdma::{
             cq::{Status, WorkCompletion},
-            work_queues::{self, Request, WorkQueues},
+            qp::QueuePair,
+            work_queues::{Completed, WorkQueues},
         },
+        rv::trace::LaneId,
         shared::Shared,
-        trace::LaneId,
-        uapi::rv_conn_get_stats_params_out,
     },
-    rv_mr_cache::Entries,
-    rv_ring::Backlog,
+    rv_ring::{Backlog, Ring},
 };
+use core::mem::{replace, take};
 use kernel::{prelude::*, sync::Arc};
 
 /// Why a lane's QP is of no more use.
@@ -34,78 +33,105 @@ pub(crate) enum Fault {
     Refused(Error),
     /// A file has closed, and its writes do not complete.
     Abandoned,
-    /// The completion queue has failed, so no other QP would do better.
-    QueueFailed,
 }
 
-/// Why a lane takes no write. Of several lanes' answers, the greatest is the caller's.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+/// Why a lane takes no write.
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Refusal {
     NeverConnected,
     Full,
     NotNow,
     Failed,
+    /// No other lane would take it either.
+    BadWrite(Error),
 }
 
-/// What a send in flight is for.
-pub(super) enum Purpose {
-    Write(SentWrite),
-    Heartbeat,
-    Grant,
-}
+type Queues = WorkQueues<WriteContext>;
 
-struct State {
-    queues: Option<WorkQueues<Purpose>>,
-    /// `None` while the lane is open.
-    refusal: Option<Refusal>,
-    conn_count: u32,
-    /// Writes that can still be posted before the lane is full.
-    room: u32,
+/// The flow control of a connected QP.
+struct Flow {
     credits: SendCredits,
-    /// `Some` while used receives are replaced.
-    receives: Option<Receives>,
-    /// The lane waits for the queues to empty, and expects errors.
-    draining: bool,
-    fault: Option<Fault>,
-    /// The peer has sent something before the lane was open.
+    receives: Receives,
+}
+
+/// Where a channel's QP stands, with what exists then.
+#[derive(Default)]
+enum Phase {
+    #[default]
+    NoQp,
+    Reset(Queues),
+    /// It replaces used receives, but takes no posts: ahead of the RTU, and while the lane closes.
+    Receiving(Queues, Flow),
+    Open(Queues, Flow),
+    /// It posts nothing more. The fault is the first, from which any others follow.
+    Stopped(Queues, Option<Fault>),
+}
+
+impl Phase {
+    #[inline]
+    fn queues(&mut self) -> Option<&mut Queues> {
+        match self {
+            Self::NoQp => None,
+            Self::Reset(queues) | Self::Stopped(queues, _) => Some(queues),
+            Self::Receiving(queues, _) | Self::Open(queues, _) => Some(queues),
+        }
+    }
+
+    #[inline]
+    fn flow(&mut self) -> Option<&mut Flow> {
+        match self {
+            Self::Receiving(_, flow) | Self::Open(_, flow) => Some(flow),
+            _ => None,
+        }
+    }
+
+    fn stop(&mut self, fault: Option<Fault>) {
+        *self = match take(self) {
+            Self::Reset(queues) | Self::Receiving(queues, _) | Self::Open(queues, _) => {
+                Self::Stopped(queues, fault)
+            }
+            other => other,
+        };
+    }
+}
+
+struct ChannelState {
+    phase: Phase,
+    /// The answer to a post while the phase is not [`Phase::Open`].
+    refusal: Refusal,
+    conn_count: u32,
+    /// The peer has sent something in [`Phase::Receiving`].
     early_data: bool,
-    heartbeat_in_flight: bool,
     /// Writes sent and received by the time of the last heartbeat tick.
     traffic_seen: u64,
-    counters: Counters,
+    counters: TrafficCounters,
 }
 
 /// One lane's way for data. It outlives each of the lane's QPs.
 #[pin_data]
 pub(crate) struct Channel {
     #[pin]
-    state: SpinLockBh<State>,
-    size: Size,
-    id: LaneId,
+    state: SpinLockBh<ChannelState>,
+    size: LaneSize,
+    pub(super) id: LaneId,
     backlog: Arc<Backlog>,
-    lane: Waker,
+    pub(super) lane: Waker,
 }
 
 impl Channel {
-    /// A channel without queues, whose events carry the `conn_handle` in `id`.
+    /// A channel without a QP, whose events carry the `conn_handle` in `id`.
     ///
-    /// `lane` is woken for a fault, early data, the end of a drain, and a change of the backlog.
-    pub(crate) fn new(size: Size, id: LaneId, lane: Waker) -> Result<Shared<Self>> {
+    /// `lane` is woken for a change of the backlog, and for completions while it is not open.
+    pub(crate) fn new(size: LaneSize, id: LaneId, lane: Waker) -> Result<Shared<Self>> {
         let backlog = Backlog::new(lane.clone())?;
         Shared::pin_init(pin_init!(Self {
-            state <- new_spinlock_bh!(State {
-                queues: None,
-                refusal: Some(Refusal::NeverConnected),
+            state <- new_spinlock_bh!(ChannelState {
+                phase: Phase::NoQp,
+                refusal: Refusal::NeverConnected,
                 conn_count: 0,
-                room: size.writes,
-                credits: SendCredits::new(None),
-                receives: None,
-                draining: false,
-                fault: None,
                 early_data: false,
-                heartbeat_in_flight: false,
                 traffic_seen: 0,
-                counters: Counters::default(),
+                counters: TrafficCounters::default(),
             }),
             size,
             id,
@@ -114,145 +140,167 @@ impl Channel {
         }))
     }
 
-    #[inline]
-    pub(super) fn conn_handle(&self) -> u64 {
-        self.id.conn_handle
-    }
-
     /// The lane's receive events that are not in their rings yet.
     #[inline]
     pub(crate) fn backlog(&self) -> &Arc<Backlog> {
         &self.backlog
     }
 
-    /// Posts some of `writes`, from the first on. Returns how many, and the connection count.
-    ///
-    /// The outer error is the first write's own fault, which no other lane would mend.
+    /// Posts some of `writes`, from the first on.
     #[inline]
-    pub(super) fn post(
-        &self,
-        sender: &Shared<Sender>,
-        entries: &mut Entries,
-        writes: &[Write],
-    ) -> Result<Result<(usize, u32), Refusal>> {
+    pub(super) fn post(&self, writes: impl Iterator<Item = Write>) -> Result<Posted, Refusal> {
         let state = &mut *self.state.lock();
-        let (None, Some(queues)) = (state.refusal, &mut state.queues) else {
-            return Ok(Err(state.refusal.unwrap_or(Refusal::NotNow)));
+        let Phase::Open(queues, flow) = &mut state.phase else {
+            return Err(state.refusal);
         };
-        let allowed = match (state.room, state.credits.available()) {
-            (0, _) => return Ok(Err(Refusal::Full)),
-            (_, 0) => return Ok(Err(Refusal::NotNow)),
+        let counters = &mut state.counters;
+        let room = self.size.writes - counters.writes.in_flight() as u32;
+        let allowed = match (room, flow.credits.available()) {
+            (0, _) => return Err(Refusal::Full),
+            (_, 0) => return Err(Refusal::NotNow),
             (room, credits) => room.min(credits),
         };
-        let chain = writes.iter().take(allowed as usize).map_while(|write| {
-            let (entry, source) =
-                entries.source(write.mr_handle, write.local_address, write.len)?;
-            Some(work_queues::Write {
-                source: source.clone(),
-                local_address: write.local_address,
-                len: write.len,
-                remote_address: write.remote_address,
-                remote_key: write.remote_key,
-                immediate: write.immediate,
-                context: Purpose::Write(SentWrite {
-                    sender: sender.clone(),
-                    wr_id: write.wr_id,
-                    entry,
-                    len: write.len,
-                }),
-            })
+        let mut taken = false;
+        let writes = writes.take(allowed as usize).inspect(|_| taken = true);
+        let posted = queues.post_writes(writes, |write, immediate| {
+            let len = write.source.len();
+            self.id.trace_post(write.wr_id, len, immediate);
+            counters.bytes_posted = counters.bytes_posted.wrapping_add(len.into());
         });
-        let (posted, result) = queues.post_writes(chain);
-        let counters = &mut state.counters;
-        if posted == 0 {
-            counters.writes_refused += u64::from(result.is_err());
-            return Err(result.err().unwrap_or(EINVAL));
-        }
-        for write in writes.iter().take(posted) {
-            entries.begin_write(write.mr_handle);
-            self.id.trace_post(write.wr_id, write.len, write.immediate);
-            counters.bytes_posted = counters.bytes_posted.wrapping_add(write.len.into());
-        }
-        counters.writes_posted += posted as u64;
-        state.room -= posted as u32;
-        state.credits.spend(posted as u32);
-        Ok(Ok((posted, state.conn_count)))
+        counters.writes.refused += u64::from(taken && posted.is_err());
+        let posted = posted.map_err(Refusal::BadWrite)?;
+        counters.writes.posted += posted as u64;
+        flow.credits.spend(posted as u32);
+        Ok(Posted {
+            writes: posted,
+            lane: self.id.index,
+            conn_count: state.conn_count,
+        })
     }
 
-    /// Retires `completions`, leaves their events in `outbox`, and replaces the used receives.
+    /// Retires `completions`, adds their events to `events`, and replaces the used receives.
     #[inline]
-    pub(super) fn complete(&self, completions: &mut [WorkCompletion], outbox: &mut Outbox) {
+    pub(super) fn complete(&self, completions: &mut [WorkCompletion], events: &mut EventBatch) {
         let state = &mut *self.state.lock();
-        let withhold = self.backlog.is_excessive();
         for completion in completions {
-            let tag = completion.tag();
-            let Some(request) = state.queues.as_mut().and_then(|q| q.retire(completion)) else {
-                continue;
-            };
-            let status = completion.status();
-            match request {
-                Request::Send(send) => state.sent(&self.id, send, status, tag, outbox),
-                Request::Receive => state.received(&self.id, completion, withhold, tag, outbox),
+            let (tag, status) = (completion.tag(), completion.status());
+            match state
+                .phase
+                .queues()
+                .and_then(|queues| queues.retire(completion))
+            {
+                None => continue,
+                Some(Completed::Receive) => self.received(state, completion, tag, events),
+                Some(send) => {
+                    if let Some(write) = self.sent(state, send, status) {
+                        events.push_sent(write, self.id.conn_handle, status);
+                    }
+                }
             }
             if status != Status::SUCCESS {
-                self.note_fault(state, Fault::Completion(status));
+                state.phase.stop(Some(Fault::Completion(status)));
             }
         }
         self.replenish(state);
-        if state.refusal.is_some() {
-            state.early_data = state.receives.is_some();
-            let is_idle = state.queues.as_ref().is_some_and(WorkQueues::is_idle);
-            if state.early_data || (state.draining && is_idle) {
-                self.lane.wake();
-            }
-        }
-    }
-
-    /// Posts the receives that are due, and the grant that they earn.
-    #[inline]
-    fn replenish(&self, state: &mut State) {
-        let (Some(receives), Some(queues)) = (&mut state.receives, &mut state.queues) else {
-            return;
-        };
-        let mut result = match receives.take_repost() {
-            0 => Ok(()),
-            count => queues.post_receives(count),
-        };
-        if result.is_ok() && state.refusal.is_none() {
-            if let Some(limit) = receives.take_grant() {
-                result = queues.post_empty_send(Some(limit), Purpose::Grant);
-            }
-        }
-        if let Err(error) = result {
-            self.note_fault(state, Fault::Refused(error));
-        }
-    }
-
-    #[cold]
-    fn note_fault(&self, state: &mut State, fault: Fault) {
-        // Only the first fault of a QP says anything: the others follow from it.
-        let is_news = !state.draining && state.fault.is_none();
-        if is_news || matches!(fault, Fault::QueueFailed) {
-            state.pause();
-            state.fault = Some(fault);
+        if !matches!(state.phase, Phase::Open(..)) {
+            state.early_data = matches!(state.phase, Phase::Receiving(..));
             self.lane.wake();
         }
     }
 
-    /// Tells the lane that its completion queue has failed.
-    pub(super) fn queue_failed(&self) {
-        self.note_fault(&mut self.state.lock(), Fault::QueueFailed);
+    /// Counts the end of a send, and returns it if it was a write.
+    #[inline]
+    fn sent(
+        &self,
+        state: &mut ChannelState,
+        send: Completed<WriteContext>,
+        status: Status,
+    ) -> Option<WriteContext> {
+        match send {
+            Completed::Write(write) => {
+                state.counters.writes.count_end(status);
+                self.id
+                    .trace_send_done(write.wr_id, write.source.len(), status);
+                return Some(write);
+            }
+            Completed::EmptySend => state.counters.heartbeats.count_end(status),
+            _ => state.phase.flow()?.receives.on_grant_sent(),
+        }
+        None
     }
 
-    /// Fails the QP if it has writes of `sender`, which is the only way to get them back.
-    pub(crate) fn abandon_writes_of(&self, sender: &Shared<Sender>) {
-        let state = &mut *self.state.lock();
-        let is_theirs = |send: &Purpose| match send {
-            Purpose::Write(write) => Shared::ptr_eq(&write.sender, sender),
-            _ => false,
+    #[inline]
+    fn received(
+        &self,
+        state: &mut ChannelState,
+        wc: &WorkCompletion,
+        tag: u16,
+        events: &mut EventBatch,
+    ) {
+        let (counters, flow) = (&mut state.counters, state.phase.flow());
+        match wc.immediate() {
+            _ if wc.status() != Status::SUCCESS => {
+                counters.receives_failed += u64::from(wc.status() != Status::FLUSHED);
+            }
+            Some(immediate) if wc.is_write() => {
+                counters.writes_received += 1;
+                counters.bytes_received = counters.bytes_received.wrapping_add(wc.len().into());
+                self.id.trace_receive(wc.len(), immediate);
+                events.push_received(tag, immediate, wc.len());
+                match flow {
+                    Some(flow) if self.backlog.is_excessive() => flow.receives.on_write_withheld(),
+                    Some(flow) => flow.receives.on_write(),
+                    None => {}
+                }
+            }
+            grant => {
+                counters.heartbeats_received += u64::from(grant.is_none());
+                if let Some(flow) = flow {
+                    grant.inspect(|limit| flow.credits.on_grant(*limit));
+                    flow.receives.on_control();
+                }
+            }
+        }
+    }
+
+    /// Posts the receives that are due and, if the lane is open, the grant that they earn.
+    #[inline]
+    fn replenish(&self, state: &mut ChannelState) {
+        let (queues, flow, is_open) = match &mut state.phase {
+            Phase::Receiving(queues, flow) => (queues, flow, false),
+            Phase::Open(queues, flow) => (queues, flow, true),
+            _ => return,
         };
-        if state.queues.iter().any(|q| q.in_flight().any(is_theirs)) {
-            self.note_fault(state, Fault::Abandoned);
+        let mut result = match flow.receives.take_repost() {
+            0 => Ok(()),
+            count => queues.post_receives(count),
+        };
+        if result.is_ok() && is_open {
+            if let Some(limit) = flow.receives.take_grant() {
+                result = queues.post_empty_send(Some(limit));
+            }
+        }
+        if let Err(error) = result {
+            self.stop_for(state, Fault::Refused(error));
+        }
+    }
+
+    #[cold]
+    fn stop_for(&self, state: &mut ChannelState, fault: Fault) {
+        state.phase.stop(Some(fault));
+        self.lane.wake();
+    }
+
+    /// Fails the QP if it has writes of the file with `ring`: the only way to get them back.
+    pub(crate) fn abandon_writes_of(&self, ring: &Actor<Ring>) {
+        let state = &mut *self.state.lock();
+        let is_theirs = |write: &WriteContext| Actor::ptr_eq(&write.ring, ring);
+        if state
+            .phase
+            .queues()
+            .is_some_and(|q| q.sources().any(is_theirs))
+        {
+            self.stop_for(state, Fault::Abandoned);
         }
     }
 
@@ -260,82 +308,75 @@ impl Channel {
     pub(crate) fn conn_count(&self) -> Result<u32> {
         let state = self.state.lock();
         match state.refusal {
-            Some(Refusal::Failed) => Err(EIO),
+            Refusal::Failed => Err(EIO),
             _ => Ok(state.conn_count),
         }
     }
 
-    /// How many writes are in flight.
-    pub(crate) fn writes(&self) -> u32 {
-        self.size.writes - self.state.lock().room
-    }
-
-    /// Fills in the counters of the data path.
-    pub(crate) fn report(&self, stats: &mut rv_conn_get_stats_params_out) {
-        let state = self.state.lock();
-        state.counters.report(stats);
-        stats.outstand_send_write = self.size.writes - state.room;
+    /// A copy of the counters.
+    pub(crate) fn counters(&self) -> TrafficCounters {
+        self.state.lock().counters
     }
 }
 
 /// What the lane's work item does to its channel, in the order of a QP's life.
 impl Channel {
-    pub(super) fn size(&self) -> Size {
-        self.size
-    }
-
-    pub(super) fn lane(&self) -> &Waker {
-        &self.lane
-    }
-
-    /// Takes fresh queues. It must have none.
-    pub(super) fn install(&self, queues: WorkQueues<Purpose>) {
-        let mut state = self.state.lock();
-        let replaced = state.queues.replace(queues);
-        state.draining = false;
-        drop(state);
-        drop(replaced);
+    /// Takes the queues of a new QP. It must have none.
+    pub(super) fn install(&self, queues: Queues) {
+        self.state.lock().phase = Phase::Reset(queues);
     }
 
     /// Fills the receive queue of a QP in RTR. `send_window` is the peer's, if credits hold.
     pub(crate) fn start_receiving(&self, send_window: Option<u16>) -> Result {
         let state = &mut *self.state.lock();
         // The peer may soon count as connected, and prompt a post here, which must not be fatal.
-        state.pause();
-        state.credits = SendCredits::new(send_window);
-        state.receives = Some(Receives::new(self.size.receives, send_window.is_some()));
-        let queues = state.queues.as_mut().ok_or(EINVAL)?;
+        state.refusal = Refusal::NotNow;
+        let flow = Flow {
+            credits: SendCredits::new(send_window),
+            receives: Receives::new(self.size.receives, send_window.is_some()),
+        };
+        state.phase = match take(&mut state.phase) {
+            Phase::Reset(queues) => Phase::Receiving(queues, flow),
+            other => other,
+        };
+        let queues = state.phase.queues().ok_or(EINVAL)?;
         queues.post_receives(self.size.receives.into())
+    }
+
+    /// Whether data has overtaken the peer's RTU since the last call.
+    ///
+    /// Verbs has an event for that, but irdma and rxe never raise it.
+    pub(crate) fn take_early_data(&self) -> bool {
+        take(&mut self.state.lock().early_data)
     }
 
     /// Raises the connection count, which it returns, and admits posts.
     pub(crate) fn open(&self) -> u32 {
         let state = &mut *self.state.lock();
         state.conn_count = state.conn_count.checked_add(1).unwrap_or(1);
-        if state.fault.is_none() {
-            state.refusal = None;
-            self.replenish(state);
-        }
+        state.phase = match take(&mut state.phase) {
+            Phase::Receiving(queues, flow) => Phase::Open(queues, flow),
+            other => other,
+        };
+        self.replenish(state);
         state.conn_count
     }
 
     /// Sends a heartbeat, unless there have been writes since the last call or one is in flight.
     pub(crate) fn heartbeat(&self) {
         let state = &mut *self.state.lock();
-        let traffic = state.counters.writes_posted + state.counters.writes_received;
-        let was_quiet = core::mem::replace(&mut state.traffic_seen, traffic) == traffic;
-        let is_due = was_quiet && !state.heartbeat_in_flight && state.refusal.is_none();
-        let Some(queues) = state.queues.as_mut().filter(|_| is_due) else {
+        let traffic = state.counters.writes.posted + state.counters.writes_received;
+        let heartbeats = &mut state.counters.heartbeats;
+        let is_due =
+            replace(&mut state.traffic_seen, traffic) == traffic && heartbeats.in_flight() == 0;
+        let (Phase::Open(queues, _), true) = (&mut state.phase, is_due) else {
             return;
         };
-        match queues.post_empty_send(None, Purpose::Heartbeat) {
-            Ok(()) => {
-                state.heartbeat_in_flight = true;
-                state.counters.heartbeats_posted += 1;
-            }
+        match queues.post_empty_send(None) {
+            Ok(()) => heartbeats.posted += 1,
             Err(error) => {
-                state.counters.heartbeats_refused += 1;
-                self.note_fault(state, Fault::Refused(error));
+                heartbeats.refused += 1;
+                self.stop_for(state, Fault::Refused(error));
             }
         }
     }
@@ -343,136 +384,56 @@ impl Channel {
     /// Posts the receives that were withheld, if the backlog allows that again.
     pub(crate) fn resume_receiving(&self) {
         let state = &mut *self.state.lock();
-        if let (Some(receives), false) = (&mut state.receives, self.backlog.is_excessive()) {
-            receives.release(u32::MAX);
+        if let (Some(flow), false) = (state.phase.flow(), self.backlog.is_excessive()) {
+            flow.receives.release(u32::MAX);
             self.replenish(state);
         }
     }
 
-    /// The fault that has come up since the last call.
-    pub(crate) fn take_fault(&self) -> Option<Fault> {
-        self.state.lock().fault.take()
-    }
-
-    /// Whether data has overtaken the peer's RTU since the last call.
-    ///
-    /// Verbs has an event for that, but irdma and rxe never raise it.
-    pub(crate) fn take_early_data(&self) -> bool {
-        core::mem::take(&mut self.state.lock().early_data)
+    /// Why the channel has stopped by itself, if it has.
+    pub(crate) fn fault(&self) -> Option<Fault> {
+        match self.state.lock().phase {
+            Phase::Stopped(_, fault) => fault,
+            _ => None,
+        }
     }
 
     /// Stops posting anything. The caller then flushes the QP.
-    pub(crate) fn start_draining(&self) {
+    pub(crate) fn stop(&self) {
         let state = &mut *self.state.lock();
-        state.pause();
-        state.draining = true;
-        state.fault = state.fault.filter(|f| matches!(f, Fault::QueueFailed));
+        state.phase.stop(None);
+        if state.refusal == Refusal::NeverConnected {
+            state.refusal = Refusal::NotNow;
+        }
     }
 
-    /// Makes posts, and the question for the connection count, fail from now on.
+    /// Makes posts, and the question for the connection count, fail from now on. It still receives.
     pub(crate) fn fail(&self) {
-        self.state.lock().refusal = Some(Refusal::Failed);
+        let state = &mut *self.state.lock();
+        state.refusal = Refusal::Failed;
+        state.phase = match take(&mut state.phase) {
+            Phase::Open(queues, flow) => Phase::Receiving(queues, flow),
+            other => other,
+        };
     }
 
     /// Whether every request has been retired. Their events may still be on their way.
     pub(super) fn is_idle(&self) -> bool {
-        let state = self.state.lock();
-        state.queues.as_ref().is_none_or(WorkQueues::is_idle)
+        let mut state = self.state.lock();
+        state.phase.queues().is_none_or(|queues| queues.is_idle())
     }
 
-    /// Destroys the queues, and ends as flushed the sends that the driver never completed. Sleeps.
-    pub(super) fn destroy_queues(&self) {
-        let Some(queues) = self.state.lock().queues.take() else {
+    /// Destroys `qp`, and ends as flushed the sends that the driver never completed. Sleeps.
+    pub(crate) fn destroy_qp(&self, qp: QueuePair) {
+        self.stop();
+        let Phase::Stopped(queues, _) = take(&mut self.state.lock().phase) else {
             return;
         };
-        for send in queues.destroy() {
-            let write = self.state.lock().retire_send(send, Status::FLUSHED);
+        for send in qp.destroy(queues) {
+            let write = self.sent(&mut self.state.lock(), send, Status::FLUSHED);
             if let Some(write) = write {
-                self.id
-                    .trace_send_done(write.wr_id, write.len, Status::FLUSHED);
-                write.flush(self.id.conn_handle);
+                dispatch::deliver_flushed(write, self.id.conn_handle);
             }
         }
-    }
-}
-
-impl State {
-    /// Takes no posts and replaces no receives, for now.
-    fn pause(&mut self) {
-        self.refusal = self.refusal.max(Some(Refusal::NotNow));
-        self.receives = None;
-        self.early_data = false;
-    }
-
-    /// Books the end of a send, and returns it if it was a write.
-    #[inline]
-    fn retire_send(&mut self, send: Purpose, status: Status) -> Option<SentWrite> {
-        let counters = &mut self.counters;
-        let count = |done: &mut u64, failed: &mut u64| match status {
-            Status::SUCCESS => *done += 1,
-            _ => *failed += 1,
-        };
-        match send {
-            Purpose::Write(write) => {
-                count(&mut counters.writes_done, &mut counters.writes_failed);
-                self.room += 1;
-                return Some(write);
-            }
-            Purpose::Heartbeat => {
-                count(
-                    &mut counters.heartbeats_done,
-                    &mut counters.heartbeats_failed,
-                );
-                self.heartbeat_in_flight = false;
-            }
-            Purpose::Grant => self.receives.iter_mut().for_each(Receives::on_grant_sent),
-        }
-        None
-    }
-
-    #[inline]
-    fn sent(&mut self, id: &LaneId, send: Purpose, status: Status, tag: u16, outbox: &mut Outbox) {
-        if let Some(write) = self.retire_send(send, status) {
-            id.trace_send_done(write.wr_id, write.len, status);
-            outbox.push_sent(tag, write, status);
-        }
-    }
-
-    #[inline]
-    fn received(
-        &mut self,
-        id: &LaneId,
-        wc: &WorkCompletion,
-        withhold: bool,
-        tag: u16,
-        outbox: &mut Outbox,
-    ) {
-        let counters = &mut self.counters;
-        if wc.status() != Status::SUCCESS {
-            counters.receives_failed += u64::from(wc.status() != Status::FLUSHED);
-            return;
-        }
-        let book = match wc.immediate() {
-            Some(immediate) if wc.is_write() => {
-                counters.writes_received += 1;
-                counters.bytes_received = counters.bytes_received.wrapping_add(wc.len().into());
-                id.trace_receive(wc.len(), immediate);
-                outbox.push_received(tag, immediate, wc.len());
-                if withhold {
-                    Receives::on_write_withheld
-                } else {
-                    Receives::on_write
-                }
-            }
-            Some(limit) => {
-                self.credits.on_grant(limit);
-                Receives::on_control
-            }
-            None => {
-                counters.heartbeats_received += 1;
-                Receives::on_control
-            }
-        };
-        self.receives.iter_mut().for_each(book);
     }
 }

@@ -1,18 +1,19 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! A job's completion queues. They cannot grow, so each has seats for a fixed number of lanes.
+//! A job's completion queues. They cannot grow, so each serves a fixed number of lanes.
 
 use super::{
-    dispatch::{Dispatcher, Outbox, SEATS},
-    Channel, Router, Size, Vectors,
+    dispatch::{CqLanes, Dispatcher, EventBatch, MAX_LANES},
+    Channel, LaneSize, Router, Vectors,
 };
 use crate::{
     abstractions::{
+        lock::new_spinlock_bh,
         process::{self, MemoryCgroup},
-        rdma::{cq::CompletionQueue, pd::ProtectionDomain, qp::QueuePair, work_queues::WorkQueues},
+        rdma::{cq::CompletionQueue, pd::ProtectionDomain, qp::QueuePair},
         shared::Shared,
     },
-    rv_quota::{Account, Charge, Resource},
+    rv_quota::{Charge, Resource, UserQuota},
 };
 use kernel::{
     prelude::*,
@@ -31,92 +32,92 @@ fn rounded(entries: u32) -> usize {
     (entries as usize + 1).next_power_of_two()
 }
 
-type Queue = Shared<CompletionQueue<Dispatcher>>;
+type Cq = Shared<CompletionQueue<Dispatcher>>;
 
-/// Seats a job's lanes, and makes queues as they are needed. Everything here sleeps.
+/// Reserves CQ entries for a job's lanes, and makes CQs as needed. Everything here sleeps.
 #[pin_data]
 pub(crate) struct CqPool {
-    /// The queues that have both a lane and a free seat.
+    /// The CQs that have a lane, and room for another.
     #[pin]
-    vacant: Mutex<KVec<Queue>>,
+    with_room: Mutex<KVec<Cq>>,
     pd: Shared<ProtectionDomain>,
-    size: Size,
-    seats: usize,
+    size: LaneSize,
+    lanes_per_cq: usize,
     router: Arc<Router>,
     vectors: Arc<Vectors>,
     numa_node: i32,
     memcg: Arc<MemoryCgroup>,
-    account: Account,
+    quota: UserQuota,
 }
 
 impl CqPool {
     /// An empty pool for lanes of `size`, on the NUMA node and in the cgroup of the caller.
     pub(crate) fn new(
         pd: Shared<ProtectionDomain>,
-        size: Size,
+        size: LaneSize,
         router: Arc<Router>,
         vectors: Arc<Vectors>,
-        account: Account,
+        quota: UserQuota,
     ) -> Result<Arc<Self>> {
         let entries = PREFERRED_ENTRIES.min(pd.device().limits().cq_entries);
-        let seats = entries.checked_div(size.completions()).unwrap_or(1);
-        let seats = (seats as usize).clamp(1, SEATS);
+        let lanes = entries.checked_div(size.completions()).unwrap_or(1);
+        let lanes_per_cq = (lanes as usize).clamp(1, MAX_LANES);
         let memcg = Arc::new(MemoryCgroup::current(), GFP_KERNEL_ACCOUNT)?;
         let pool = pin_init!(Self {
-            vacant <- new_mutex!(KVec::new()),
+            with_room <- new_mutex!(KVec::new()),
             pd,
             size,
-            seats,
+            lanes_per_cq,
             router,
             vectors,
             numa_node: process::numa_node(),
             memcg,
-            account,
+            quota,
         });
         Arc::pin_init(pool, GFP_KERNEL_ACCOUNT)
     }
 
-    fn new_queue(&self) -> Result<Queue> {
-        let entries = self.size.completions() * self.seats as u32;
+    fn new_cq(&self) -> Result<Cq> {
+        let entries = self.size.completions() * self.lanes_per_cq as u32;
         let bytes = rounded(entries) * BYTES_PER_COMPLETION;
-        let charge = self.account.charge(Resource::QueueBytes, bytes)?;
+        let charge = self.quota.charge(Resource::QueueBytes, bytes)?;
         let vector = Vectors::least_used(&self.vectors, self.numa_node);
-        let number = vector.number();
-        let dispatcher = Dispatcher::new(self.router.clone(), self.memcg.clone(), vector, charge)?;
-        CompletionQueue::new(
-            self.pd.device(),
-            entries,
-            number,
-            dispatcher,
-            Outbox::new()?,
-        )
+        let (device, number) = (self.pd.device(), vector.number);
+        let dispatcher = Dispatcher {
+            lanes: KBox::pin_init(new_spinlock_bh!(CqLanes::default()), GFP_KERNEL_ACCOUNT)?,
+            router: self.router.clone(),
+            memcg: self.memcg.clone(),
+            can_batch: device.quirks().reports_completions_from_thread,
+            _resources: (vector, charge),
+        };
+        CompletionQueue::new(device, entries, number, dispatcher, EventBatch::new()?)
     }
 
-    /// Finds a seat for `channel`.
-    pub(crate) fn seat(this: &Arc<Self>, channel: &Shared<Channel>) -> Result<Seat> {
+    /// Has a CQ keep room for all completions of `channel`, and report them to it.
+    pub(crate) fn reserve(this: &Arc<Self>, channel: &Shared<Channel>) -> Result<CqReservation> {
         let depth = this.size.depth();
         let bytes = (rounded(depth.sends) + rounded(depth.receives)) * BYTES_PER_REQUEST;
-        let charge = this.account.charge(Resource::QueueBytes, bytes)?;
-        let mut vacant = this.vacant.lock();
-        vacant.retain(|queue| !queue.handler().seats.lock().queue_failed);
-        if vacant.is_empty() {
-            vacant.push(this.new_queue()?, GFP_KERNEL_ACCOUNT)?;
+        let charge = this.quota.charge(Resource::QueueBytes, bytes)?;
+        let mut with_room = this.with_room.lock();
+        with_room.retain(|cq| !cq.handler().lanes.lock().cq_failed);
+        if with_room.is_empty() {
+            with_room.push(this.new_cq()?, GFP_KERNEL_ACCOUNT)?;
         }
-        let queue = vacant.last().ok_or(ENOMEM)?.clone();
+        let cq = with_room.last().ok_or(ENOMEM)?.clone();
 
-        let mut seats = queue.handler().seats.lock();
-        let places = seats.channels.iter_mut().take(this.seats).zip(0..);
-        let mut free = places.filter(|(place, _)| place.is_none());
-        let (place, tag) = free.next().ok_or(ENOMEM)?;
-        *place = Some(channel.clone());
+        let mut lanes = cq.handler().lanes.lock();
+        let slots = lanes.channels.iter_mut().take(this.lanes_per_cq).zip(0..);
+        let mut free = slots.filter(|(slot, _)| slot.is_none());
+        let (slot, tag) = free.next().ok_or(ENOMEM)?;
+        *slot = Some(channel.clone());
         let is_full = free.next().is_none();
-        drop(seats);
+        drop(lanes);
         if is_full {
-            vacant.pop();
+            with_room.pop();
         }
-        Ok(Seat {
+        Ok(CqReservation {
             pool: this.clone(),
-            queue,
+            cq,
             channel: channel.clone(),
             tag,
             _charge: charge,
@@ -124,22 +125,21 @@ impl CqPool {
     }
 }
 
-/// A lane's share of a completion queue, on which it makes its QPs. Dropping sleeps.
-pub(crate) struct Seat {
+/// A lane's entries in a CQ, on which it makes its QPs. Dropping sleeps.
+pub(crate) struct CqReservation {
     pool: Arc<CqPool>,
-    queue: Queue,
+    cq: Cq,
     channel: Shared<Channel>,
     tag: u16,
     _charge: Charge,
 }
 
-impl Seat {
+impl CqReservation {
     /// Gives the channel a QP in the RESET state.
-    pub(crate) fn create_qp(&self) -> Result<Shared<QueuePair>> {
-        let (depth, lane) = (self.channel.size().depth(), self.channel.lane().clone());
-        let create = || WorkQueues::new(&self.pool.pd, &self.queue, depth, self.tag, lane);
-        let queues = self.pool.memcg.charge(create)?;
-        let qp = queues.qp().clone();
+    pub(crate) fn create_qp(&self) -> Result<QueuePair> {
+        let (pool, lane) = (&self.pool, self.channel.lane.clone());
+        let create = || QueuePair::new(&pool.pd, &self.cq, pool.size.depth(), self.tag, lane);
+        let (qp, queues) = pool.memcg.charge(create)?;
         self.channel.install(queues);
         Ok(qp)
     }
@@ -147,31 +147,30 @@ impl Seat {
     /// Whether every request has completed, and its event has been handed to its ring.
     pub(crate) fn is_drained(&self) -> bool {
         // The lock keeps out a batch that has retired requests but not yet delivered their events.
-        let _seats = self.queue.handler().seats.lock();
+        let _lanes = self.cq.handler().lanes.lock();
         self.channel.is_idle()
     }
 
-    /// Destroys the QP, to which the caller must hold no reference. Every write gets its event.
-    pub(crate) fn destroy_qp(&self) {
-        self.channel.destroy_queues();
+    /// Whether the CQ has overflowed or broken.
+    pub(crate) fn has_failed(&self) -> bool {
+        self.cq.handler().lanes.lock().cq_failed
     }
 }
 
-impl Drop for Seat {
+impl Drop for CqReservation {
     fn drop(&mut self) {
-        self.destroy_qp();
-        let mut vacant = self.pool.vacant.lock();
-        let mut seats = self.queue.handler().seats.lock();
-        if let Some(place) = seats.channels.get_mut(usize::from(self.tag)) {
-            *place = None;
+        let mut with_room = self.pool.with_room.lock();
+        let mut lanes = self.cq.handler().lanes.lock();
+        if let Some(slot) = lanes.channels.get_mut(usize::from(self.tag)) {
+            *slot = None;
         }
-        let taken = seats.channels.iter().flatten().count();
-        drop(seats);
+        let taken = lanes.channels.iter().flatten().count();
+        drop(lanes);
         if taken == 0 {
-            vacant.retain(|queue| !Shared::ptr_eq(queue, &self.queue));
-        } else if taken + 1 == self.pool.seats {
-            // If this fails, the seat only stays empty.
-            let _ = vacant.push(self.queue.clone(), GFP_KERNEL);
+            with_room.retain(|cq| !Shared::ptr_eq(cq, &self.cq));
+        } else if taken + 1 == self.pool.lanes_per_cq {
+            // If this fails, the entries only stay unused.
+            let _ = with_room.push(self.cq.clone(), GFP_KERNEL);
         }
     }
 }

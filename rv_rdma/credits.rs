@@ -56,7 +56,7 @@ impl SendCredits {
         }
     }
 
-    /// Books `count` posted writes, no more than were [available](Self::available).
+    /// Counts `count` posted writes, no more than were [available](Self::available).
     ///
     /// The caller keeps [`Self::on_grant`] out from before the post until this call.
     #[inline]
@@ -114,19 +114,19 @@ impl Receives {
         }
     }
 
-    /// Books a receive that a write used.
+    /// Counts a receive that a write used.
     #[inline]
     pub(crate) fn on_write(&mut self) {
         self.writes_due = self.writes_due.saturating_add(1);
     }
 
-    /// Books a receive that a write used, and keeps it back until [`Self::release`].
+    /// Counts a receive that a write used, and keeps it back until [`Self::release`].
     #[inline]
     pub(crate) fn on_write_withheld(&mut self) {
         self.withheld = self.withheld.saturating_add(1);
     }
 
-    /// Books a receive that a heartbeat or a grant used.
+    /// Counts a receive that a heartbeat or a grant used.
     #[inline]
     pub(crate) fn on_control(&mut self) {
         self.control_due = self.control_due.saturating_add(1);
@@ -140,7 +140,7 @@ impl Receives {
         self.writes_due = self.writes_due.saturating_add(count);
     }
 
-    /// Returns how many receives to post now, often 0, and books them as posted.
+    /// Returns how many receives to post now, often 0, and counts them as posted.
     #[inline]
     pub(crate) fn take_repost(&mut self) -> u32 {
         let due = self.writes_due.saturating_add(self.control_due);
@@ -154,7 +154,7 @@ impl Receives {
         due
     }
 
-    /// Returns the immediate value of a grant to send now, and books it as outstanding.
+    /// Returns the immediate value of a grant to send now, and counts it as outstanding.
     #[inline]
     pub(crate) fn take_grant(&mut self) -> Option<u32> {
         let earned = self.limit.wrapping_sub(self.granted);
@@ -166,7 +166,7 @@ impl Receives {
         Some(self.limit)
     }
 
-    /// Books the completion of the outstanding grant.
+    /// Counts the completion of the outstanding grant.
     #[inline]
     pub(crate) fn on_grant_sent(&mut self) {
         self.grant_outstanding = false;

@@ -2,59 +2,47 @@
 
 //! Handling a completion queue's batches: first lane by lane, then ring by ring.
 
-use super::{router::Router, vectors::Vector, Channel, Sender};
+use super::{router::Router, vectors::Vector, Channel, WriteContext};
 use crate::{
     abstractions::{
-        lock::{new_spinlock_bh, SpinLockBh},
+        actor::Actor,
+        lock::SpinLockBh,
         process::MemoryCgroup,
-        rdma::cq::{Handler, Status, WorkCompletion, BATCH},
+        rdma::cq::{Handler, Status, Urgency, WorkCompletion, BATCH},
         shared::Shared,
     },
-    rv_mr_cache::Store,
     rv_quota::Charge,
-    rv_ring::{Event, EventKind, Ring, Spares},
-    rv_table::SlotId,
+    rv_ring::{EventKind, HeldEventPool, Reader, Ring, RingEvent},
 };
+use core::mem::take;
 use kernel::{prelude::*, sync::Arc};
 
 /// The most lanes on one completion queue.
-pub(super) const SEATS: usize = 8;
+pub(super) const MAX_LANES: usize = 8;
 
-/// What is remembered of a write in flight.
-pub(super) struct SentWrite {
-    pub(super) sender: Shared<Sender>,
-    pub(super) wr_id: u64,
-    /// The cache entry that it holds a reference on.
-    pub(super) entry: SlotId,
-    pub(super) len: u32,
+/// This many completions after one report of the driver count as a burst.
+const BURST: usize = 3;
+
+/// Gives back the source of a write, so that whoever reads the event finds its cache entry free.
+#[inline]
+fn finish(write: WriteContext, conn_handle: u64, status: Status) -> (Actor<Ring>, RingEvent) {
+    let wr_id = write.wr_id;
+    let event = RingEvent {
+        kind: EventKind::Sent { wr_id, status },
+        conn_handle,
+        len: write.source.len(),
+    };
+    (write.ring, event)
 }
 
-impl SentWrite {
-    #[inline]
-    fn event(&self, conn_handle: u64, status: Status) -> Event {
-        Event {
-            kind: EventKind::Sent {
-                wr_id: self.wr_id,
-                status,
-            },
-            conn_handle,
-            len: self.len,
-        }
-    }
-
-    /// Ends a write that no completion will come for.
-    pub(super) fn flush(self, conn_handle: u64) {
-        let Sender { ring, store } = &*self.sender;
-        Store::end_writes(store, core::iter::once(self.entry));
-        let event = (self.event(conn_handle, Status::FLUSHED), None);
-        Ring::deliver(ring, core::iter::once(event), &mut Spares::one());
-    }
-}
-
-struct Sent {
-    write: SentWrite,
-    status: Status,
-    tag: u16,
+/// Ends a write that no completion will come for. Sleeps.
+pub(super) fn deliver_flushed(write: WriteContext, conn_handle: u64) {
+    let (ring, event) = finish(write, conn_handle, Status::FLUSHED);
+    Ring::deliver(
+        &ring,
+        [(event, None)].into_iter(),
+        &mut HeldEventPool::one(),
+    );
 }
 
 struct Received {
@@ -64,27 +52,29 @@ struct Received {
 }
 
 /// The events of one batch. Each list has room for all of them.
-pub(super) struct Outbox {
-    sent: KVec<Sent>,
+pub(super) struct EventBatch {
+    sent: KVec<(Actor<Ring>, RingEvent)>,
     received: KVec<Received>,
-    spares: Spares,
-    /// A ring that got some still had earlier ones.
-    found_unread: bool,
+    pool: HeldEventPool,
+    /// Some ring that got events still had earlier ones.
+    reader_is_behind: bool,
 }
 
-impl Outbox {
+impl EventBatch {
     pub(super) fn new() -> Result<Self> {
         Ok(Self {
             sent: KVec::with_capacity(BATCH, GFP_KERNEL_ACCOUNT)?,
             received: KVec::with_capacity(BATCH, GFP_KERNEL_ACCOUNT)?,
-            spares: Spares::new(BATCH)?,
-            found_unread: false,
+            pool: HeldEventPool::new(BATCH)?,
+            reader_is_behind: false,
         })
     }
 
     #[inline]
-    pub(super) fn push_sent(&mut self, tag: u16, write: SentWrite, status: Status) {
-        let _ = self.sent.push_within_capacity(Sent { write, status, tag });
+    pub(super) fn push_sent(&mut self, write: WriteContext, conn_handle: u64, status: Status) {
+        let _ = self
+            .sent
+            .push_within_capacity(finish(write, conn_handle, status));
     }
 
     #[inline]
@@ -95,16 +85,55 @@ impl Outbox {
             tag,
         });
     }
+
+    #[inline]
+    fn deliver_sent(&mut self) {
+        for run in self.sent.chunk_by(|a, b| Actor::ptr_eq(&a.0, &b.0)) {
+            let Some((ring, _)) = run.first() else {
+                continue;
+            };
+            let events = run.iter().map(|(_, event)| (*event, None));
+            self.reader_is_behind |= Ring::deliver(ring, events, &mut self.pool) == Reader::Behind;
+        }
+        self.sent.clear();
+    }
+
+    #[inline]
+    fn deliver_received(&mut self, router: &Router, lanes: &CqLanes) {
+        let index = |received: &Received| router.index_of(received.immediate);
+        for run in self.received.chunk_by(|a, b| index(a) == index(b)) {
+            let Some(ring) = run.first().and_then(|first| router.ring(index(first))) else {
+                continue;
+            };
+            let events = run.iter().filter_map(
+                |&Received {
+                     immediate,
+                     len,
+                     tag,
+                 }| {
+                    let channel = lanes.get(tag)?;
+                    let event = RingEvent {
+                        kind: EventKind::Received { immediate },
+                        conn_handle: channel.id.conn_handle,
+                        len,
+                    };
+                    Some((event, Some(channel.backlog())))
+                },
+            );
+            self.reader_is_behind |= Ring::deliver(&ring, events, &mut self.pool) == Reader::Behind;
+        }
+        self.received.clear();
+    }
 }
 
-/// The lanes of one completion queue. A request's tag is its lane's place here.
+/// The lanes of one completion queue. A request's tag is its lane's index here.
 #[derive(Default)]
-pub(super) struct Seats {
-    pub(super) channels: [Option<Shared<Channel>>; SEATS],
-    pub(super) queue_failed: bool,
+pub(super) struct CqLanes {
+    pub(super) channels: [Option<Shared<Channel>>; MAX_LANES],
+    pub(super) cq_failed: bool,
 }
 
-impl Seats {
+impl CqLanes {
     #[inline]
     fn get(&self, tag: u16) -> Option<&Channel> {
         self.channels.get(usize::from(tag))?.as_deref()
@@ -114,99 +143,52 @@ impl Seats {
 /// The handler of one completion queue.
 pub(super) struct Dispatcher {
     /// Held for the whole of a batch.
-    pub(super) seats: Pin<KBox<SpinLockBh<Seats>>>,
-    router: Arc<Router>,
-    memcg: Arc<MemoryCgroup>,
-    _vector: Vector,
-    _charge: Charge,
-}
-
-impl Dispatcher {
-    pub(super) fn new(
-        router: Arc<Router>,
-        memcg: Arc<MemoryCgroup>,
-        vector: Vector,
-        charge: Charge,
-    ) -> Result<Self> {
-        Ok(Self {
-            seats: KBox::pin_init(new_spinlock_bh!(Seats::default()), GFP_KERNEL_ACCOUNT)?,
-            router,
-            memcg,
-            _vector: vector,
-            _charge: charge,
-        })
-    }
-
-    #[inline]
-    fn deliver_sent(seats: &Seats, outbox: &mut Outbox) {
-        let same_file = |a: &Sent, b: &Sent| Shared::ptr_eq(&a.write.sender, &b.write.sender);
-        for run in outbox.sent.chunk_by(same_file) {
-            let Some(first) = run.first() else { continue };
-            let Sender { ring, store } = &*first.write.sender;
-            // Before the events, so that whoever reads one finds the entry free.
-            Store::end_writes(store, run.iter().map(|sent| sent.write.entry));
-            let events = run.iter().filter_map(|sent| {
-                let conn_handle = seats.get(sent.tag)?.conn_handle();
-                Some((sent.write.event(conn_handle, sent.status), None))
-            });
-            outbox.found_unread |= Ring::deliver(ring, events, &mut outbox.spares);
-        }
-        outbox.sent.clear();
-    }
-
-    #[inline]
-    fn deliver_received(&self, seats: &Seats, outbox: &mut Outbox) {
-        let index = |received: &Received| self.router.index_of(received.immediate);
-        for run in outbox.received.chunk_by(|a, b| index(a) == index(b)) {
-            let Some(ring) = run.first().and_then(|first| self.router.ring(index(first))) else {
-                continue;
-            };
-            let events = run.iter().filter_map(|received| {
-                let channel = seats.get(received.tag)?;
-                let event = Event {
-                    kind: EventKind::Received {
-                        immediate: received.immediate,
-                    },
-                    conn_handle: channel.conn_handle(),
-                    len: received.len,
-                };
-                Some((event, Some(channel.backlog())))
-            });
-            outbox.found_unread |= Ring::deliver(&ring, events, &mut outbox.spares);
-        }
-        outbox.received.clear();
-    }
+    pub(super) lanes: Pin<KBox<SpinLockBh<CqLanes>>>,
+    pub(super) router: Arc<Router>,
+    pub(super) memcg: Arc<MemoryCgroup>,
+    /// The device's `reports_completions_from_thread`.
+    pub(super) can_batch: bool,
+    pub(super) _resources: (Vector, Charge),
 }
 
 impl Handler for Dispatcher {
-    type Scratch = Outbox;
+    type Scratch = EventBatch;
 
     /// A completion stays in the queue until there is memory to hold its event back.
     #[inline]
-    fn capacity(&self, outbox: &mut Outbox) -> usize {
-        if outbox.spares.len() < BATCH {
-            self.memcg.charge(|| outbox.spares.top_up());
+    fn capacity(&self, events: &mut EventBatch) -> usize {
+        if events.pool.len() < BATCH {
+            self.memcg.charge(|| events.pool.refill());
         }
-        outbox.spares.len()
+        events.pool.len()
     }
 
+    /// The next batch may gather unless a rank seems to be waiting for it.
     #[inline]
-    fn completed(&self, outbox: &mut Outbox, batch: &mut [WorkCompletion]) -> bool {
-        let seats = self.seats.lock();
+    fn completed(
+        &self,
+        events: &mut EventBatch,
+        batch: &mut [WorkCompletion],
+        earlier: usize,
+    ) -> Urgency {
+        let lanes = self.lanes.lock();
         for run in batch.chunk_by_mut(|a, b| a.tag() == b.tag()) {
-            if let Some(channel) = run.first().and_then(|first| seats.get(first.tag())) {
-                channel.complete(run, outbox);
+            if let Some(channel) = run.first().and_then(|first| lanes.get(first.tag())) {
+                channel.complete(run, events);
             }
         }
-        Self::deliver_sent(&seats, outbox);
-        self.deliver_received(&seats, outbox);
-        core::mem::take(&mut outbox.found_unread)
+        events.deliver_sent();
+        events.deliver_received(&self.router, &lanes);
+        let is_busy = take(&mut events.reader_is_behind) || earlier + batch.len() >= BURST;
+        match self.can_batch && is_busy {
+            true => Urgency::Batched,
+            false => Urgency::AtOnce,
+        }
     }
 
     fn failed(&self) {
-        let mut seats = self.seats.lock();
-        seats.queue_failed = true;
-        let channels = seats.channels.iter().flatten();
-        channels.for_each(|channel| channel.queue_failed());
+        let mut lanes = self.lanes.lock();
+        lanes.cq_failed = true;
+        lanes.channels.iter().flatten().for_each(|c| c.lane.wake());
     }
 }

@@ -83,17 +83,13 @@ impl Router {
     pub(crate) fn cut_off_stalled<'a>(
         &'a self,
         backlog: &'a Arc<Backlog>,
-        recovering: bool,
-        patience: Delta,
+        at_barrier: bool,
+        stall_limit: Delta,
     ) -> impl Iterator<Item = usize> + 'a {
-        let indexes = if self.count() > 1 {
-            1 << self.index_bits
-        } else {
-            0
-        };
+        let indexes = usize::from(self.count() > 1) << self.index_bits;
         (0..indexes).filter(move |index| {
             let ring = self.ring(*index);
-            ring.is_some_and(|ring| ring.cut_off_if_stalled(backlog, recovering, patience))
+            ring.is_some_and(|ring| ring.cut_off_if_stalled(backlog, at_barrier, stall_limit))
         })
     }
 }

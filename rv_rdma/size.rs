@@ -15,14 +15,20 @@ const MOST_RECEIVES: u32 = 255;
 
 /// How much a lane holds.
 #[derive(Clone, Copy)]
-pub(crate) struct Size {
-    pub(super) writes: u32,
+pub(crate) struct LaneSize {
+    /// The most writes in flight.
+    pub(crate) writes: u32,
     pub(super) receives: u16,
 }
 
-impl Size {
-    /// The size for `writes` in flight, or for as many as the device allows.
-    pub(crate) fn new(writes: u32, limits: Limits) -> Self {
+impl LaneSize {
+    /// The size for a lane's share of `q_depth` writes, or for as many as the device allows.
+    pub(crate) fn new(q_depth: u32, lanes: u8, limits: Limits) -> Self {
+        let writes = q_depth
+            .saturating_sub(1)
+            .checked_div(lanes.into())
+            .unwrap_or(0)
+            + 1;
         let per_queue = limits.queue_depth.min(limits.cq_entries / 2);
         let most_writes = per_queue.min(MOST_SENDS).saturating_sub(CONTROL_SENDS);
         let writes = writes.min(most_writes).max(1);
@@ -33,11 +39,6 @@ impl Size {
             writes,
             receives: receives.min(per_queue) as u16,
         }
-    }
-
-    /// The most writes in flight.
-    pub(crate) fn writes(self) -> u32 {
-        self.writes
     }
 
     /// The credits that a peer starts with.

@@ -48,13 +48,7 @@ impl Vectors {
 /// One queue's use of a vector.
 pub(super) struct Vector {
     vectors: Arc<Vectors>,
-    number: u32,
-}
-
-impl Vector {
-    pub(super) fn number(&self) -> u32 {
-        self.number
-    }
+    pub(super) number: u32,
 }
 
 impl Drop for Vector {

@@ -2,7 +2,7 @@
 
 //! Events that wait for room in a ring, and what their lanes know of them.
 
-use super::memory::Event;
+use super::memory::RingEvent;
 use crate::abstractions::actor::Waker;
 use kernel::{
     prelude::*,
@@ -53,13 +53,13 @@ impl Backlog {
     }
 }
 
-/// One event's place in a [`Backlog`].
-struct Receipt {
+/// One event's share of a [`Backlog`].
+struct BacklogEntry {
     backlog: Arc<Backlog>,
     excess: bool,
 }
 
-impl Receipt {
+impl BacklogEntry {
     fn new(backlog: &Arc<Backlog>, excess: bool) -> Self {
         backlog.held.add(1, Relaxed);
         if excess && backlog.excess.fetch_add(1, Full) == 0 {
@@ -78,7 +78,7 @@ impl Receipt {
     }
 }
 
-impl Drop for Receipt {
+impl Drop for BacklogEntry {
     fn drop(&mut self) {
         self.clear_excess();
         self.backlog.count_down(&self.backlog.held);
@@ -86,15 +86,15 @@ impl Drop for Receipt {
 }
 
 struct Held {
-    event: Event,
-    receipt: Option<Receipt>,
+    event: RingEvent,
+    backlog: Option<BacklogEntry>,
 }
 
 /// Memory for events that may have to be held, set aside before their completions are taken.
-pub(crate) struct Spares(KVec<RBTreeNodeReservation<u64, Held>>);
+pub(crate) struct HeldEventPool(KVec<RBTreeNodeReservation<u64, Held>>);
 
-impl Spares {
-    /// Room for `count` spares, none of which is allocated yet.
+impl HeldEventPool {
+    /// Storage for `count` spares, none of which is allocated yet.
     pub(crate) fn new(count: usize) -> Result<Self> {
         Ok(Self(KVec::with_capacity(count, GFP_KERNEL_ACCOUNT)?))
     }
@@ -113,7 +113,7 @@ impl Spares {
     }
 
     /// Replaces those that have been used, as far as memory allows. Does not sleep.
-    pub(crate) fn top_up(&mut self) {
+    pub(crate) fn refill(&mut self) {
         let accounted = GFP_KERNEL_ACCOUNT & !GFP_KERNEL;
         while self.0.len() < self.0.capacity() {
             let Ok(spare) = RBTreeNodeReservation::new(GFP_ATOMIC | accounted | __GFP_NOWARN)
@@ -142,22 +142,22 @@ impl Queue {
     /// Adds an event, from a lane if it has a `backlog`. Returns `false` if there is no spare.
     pub(super) fn push(
         &mut self,
-        event: Event,
+        event: RingEvent,
         backlog: Option<&Arc<Backlog>>,
-        spares: &mut Spares,
+        pool: &mut HeldEventPool,
     ) -> bool {
-        let Some(spare) = spares.0.pop() else {
+        let Some(spare) = pool.0.pop() else {
             return false;
         };
-        let receipt = backlog.map(|backlog| Receipt::new(backlog, self.len() >= HOLD_LIMIT));
-        let held = Held { event, receipt };
+        let backlog = backlog.map(|backlog| BacklogEntry::new(backlog, self.len() >= HOLD_LIMIT));
+        let held = Held { event, backlog };
         self.events.insert(spare.into_node(self.next, held));
         self.next += 1;
         true
     }
 
     /// The oldest `count` events, or all if there are fewer.
-    pub(super) fn oldest(&self, count: u32) -> impl Iterator<Item = Event> + '_ {
+    pub(super) fn oldest(&self, count: u32) -> impl Iterator<Item = RingEvent> + '_ {
         let events = self.events.values().map(|held| held.event);
         events.take(count as usize)
     }
@@ -167,8 +167,8 @@ impl Queue {
         for _ in 0..self.len().min(count.into()) {
             self.events.remove(&self.first);
             let now_within_limit = self.events.get_mut(&(self.first + HOLD_LIMIT));
-            if let Some(receipt) = now_within_limit.and_then(|held| held.receipt.as_mut()) {
-                receipt.clear_excess();
+            if let Some(entry) = now_within_limit.and_then(|held| held.backlog.as_mut()) {
+                entry.clear_excess();
             }
             self.first += 1;
         }
@@ -176,12 +176,12 @@ impl Queue {
 
     /// Whether any event is from the lane with `backlog` and, if `only_excess`, past the limit.
     pub(super) fn has_from(&self, backlog: &Arc<Backlog>, only_excess: bool) -> bool {
-        let mut receipts = self.events.values().filter_map(|e| e.receipt.as_ref());
-        receipts.any(|r| Arc::ptr_eq(&r.backlog, backlog) && (r.excess || !only_excess))
+        let mut entries = self.events.values().filter_map(|e| e.backlog.as_ref());
+        entries.any(|r| Arc::ptr_eq(&r.backlog, backlog) && (r.excess || !only_excess))
     }
 
     /// Keeps the events, but lets no lane wait for them.
     pub(super) fn release_lanes(&mut self) {
-        self.events.values_mut().for_each(|e| e.receipt = None);
+        self.events.values_mut().for_each(|e| e.backlog = None);
     }
 }

@@ -2,33 +2,31 @@
 
 //! The ring as the process sees it.
 
-use super::cursor::{Cursor, HEADER_SIZE, SLOT_SIZE};
-use crate::abstractions::{
-    rdma::cq::Status,
-    uapi::{self, rv_event, rv_event_stats_params_out, rv_ring_header, rv_wc},
-    user_buffer::UserBuffer,
-};
-use core::mem::offset_of;
+use super::cursor::Cursor;
+use crate::abstractions::{rdma::cq::Status, user_buffer::UserBuffer};
 use kernel::{
     mm::virt::VmaNew,
     prelude::*,
     sync::atomic::{Acquire, Relaxed, Release},
 };
 
-static_assert!(size_of::<rv_ring_header>() == HEADER_SIZE && size_of::<rv_event>() == SLOT_SIZE);
-const HEAD: usize = offset_of!(rv_ring_header, head);
-const TAIL: usize = offset_of!(rv_ring_header, tail);
-const LOST: usize = offset_of!(rv_ring_header, overflow_cnt);
+/// Where the header has the reader's slot, the writer's, and the count of lost events.
+pub(crate) const HEAD: usize = 0;
+pub(crate) const TAIL: usize = 4;
+pub(crate) const LOST: usize = 8;
+
+/// Lays out an event, as the ABI has it, in the slot at an offset.
+pub(crate) type SlotWriter = fn(&mut UserBuffer, usize, RingEvent);
 
 /// Something to tell a process.
 #[derive(Clone, Copy)]
-pub(crate) struct Event {
+pub(crate) struct RingEvent {
     pub(crate) kind: EventKind,
     pub(crate) conn_handle: u64,
     pub(crate) len: u32,
 }
 
-/// What an [`Event`] is about.
+/// What an [`RingEvent`] is about.
 #[derive(Clone, Copy)]
 pub(crate) enum EventKind {
     /// One of the process's writes has ended.
@@ -37,25 +35,37 @@ pub(crate) enum EventKind {
     Received { immediate: u32 },
 }
 
-/// A mapped ring. Dropping may sleep.
+/// A file's events. The first five count those that have been stored.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct EventCounters {
+    pub(crate) sent: u64,
+    pub(crate) bytes_sent: u64,
+    pub(crate) failed: u64,
+    pub(crate) received: u64,
+    pub(crate) bytes_received: u64,
+    pub(crate) lost: u64,
+    pub(crate) held: u32,
+}
+
+/// A mapped ring.
 pub(super) struct Memory {
     buffer: UserBuffer,
     cursor: Cursor,
-    lost: u64,
-    stats: rv_event_stats_params_out,
+    writer: SlotWriter,
+    pub(super) counters: EventCounters,
 }
 
 impl Memory {
     /// Makes a ring of `slots` slots, and maps it at `vma`.
-    pub(super) fn map(slots: u32, vma: &VmaNew) -> Result<Self> {
+    pub(super) fn map(slots: u32, writer: SlotWriter, vma: &VmaNew) -> Result<Self> {
         let cursor = Cursor::new(slots).ok_or(EINVAL)?;
         let buffer = UserBuffer::new(cursor.ring_size())?;
         buffer.map(vma)?;
         Ok(Self {
             buffer,
             cursor,
-            lost: 0,
-            stats: Default::default(),
+            writer,
+            counters: EventCounters::default(),
         })
     }
 
@@ -73,33 +83,20 @@ impl Memory {
 
     /// Fills the next slot, which must be free. The process sees it after [`Self::publish`].
     #[inline]
-    pub(super) fn store(&mut self, event: Event) {
-        let stats = &mut self.stats;
-        let mut wc = rv_wc {
-            conn_handle: event.conn_handle,
-            byte_len: event.len,
-            ..Default::default()
-        };
-        let event_type = match event.kind {
-            EventKind::Sent { wr_id, status } => {
-                (wc.wr_id, wc.status) = (wr_id, status.code());
-                if status == Status::SUCCESS {
-                    stats.send_write_cqe += 1;
-                    stats.send_write_bytes = stats.send_write_bytes.wrapping_add(event.len.into());
-                } else {
-                    stats.send_write_cqe_fail += 1;
-                }
-                uapi::RV_WC_RDMA_WRITE as u8
+    pub(super) fn store(&mut self, event: RingEvent) {
+        let (counters, len) = (&mut self.counters, event.len.into());
+        match event.kind {
+            EventKind::Sent { status, .. } if status != Status::SUCCESS => counters.failed += 1,
+            EventKind::Sent { .. } => {
+                counters.sent += 1;
+                counters.bytes_sent = counters.bytes_sent.wrapping_add(len);
             }
-            EventKind::Received { immediate } => {
-                wc.imm_data = immediate;
-                stats.recv_write_cqe += 1;
-                stats.recv_write_bytes = stats.recv_write_bytes.wrapping_add(event.len.into());
-                uapi::RV_WC_RECV_RDMA_WITH_IMM as u8
+            EventKind::Received { .. } => {
+                counters.received += 1;
+                counters.bytes_received = counters.bytes_received.wrapping_add(len);
             }
-        };
-        let offset = self.cursor.advance();
-        self.buffer.write(offset, rv_event { event_type, wc });
+        }
+        (self.writer)(&mut self.buffer, self.cursor.advance(), event);
     }
 
     /// Shows the process what has been stored.
@@ -111,17 +108,9 @@ impl Memory {
 
     /// Tells the process that `count` more events are lost.
     pub(super) fn lose(&mut self, count: u64) {
-        self.lost += count;
-        self.buffer.u64_at::<LOST>().store(self.lost, Release);
-    }
-
-    /// How many events have been lost.
-    pub(super) fn lost(&self) -> u64 {
-        self.lost
-    }
-
-    /// Counts of the events stored.
-    pub(super) fn stats(&self) -> rv_event_stats_params_out {
-        self.stats
+        self.counters.lost += count;
+        self.buffer
+            .u64_at::<LOST>()
+            .store(self.counters.lost, Release);
     }
 }

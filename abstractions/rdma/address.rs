@@ -57,6 +57,12 @@ impl Interface {
     }
 }
 
+/// Whether some task is changing the network's configuration now.
+pub(crate) fn rtnl_is_locked() -> bool {
+    // SAFETY: It may be called at any time.
+    unsafe { bindings::rtnl_is_locked() != 0 }
+}
+
 /// A local address: a GID on one port.
 ///
 /// It names the GID by value, because one that is removed and added again changes its index.
@@ -131,15 +137,10 @@ impl Address {
         state == bindings::IB_PORT_ACTIVE && self.entry().is_ok()
     }
 
-    /// Whether a packet could leave now. It knows of a link going down before the port's event.
-    pub(crate) fn can_send(&self) -> bool {
-        // SAFETY: It may be called at any time.
-        let is_changing = || unsafe { bindings::rtnl_is_locked() } != 0;
-        self.is_usable()
-            && (!self.is_roce() || self.entry().is_ok_and(|entry| entry.has_link()))
-            // A software device needs routes and a qdisc, which change under the RTNL, and later
-            // than the port's state does. So this comes last.
-            && !(self.device.copies_in_software() && is_changing())
+    /// Whether the network interface, if there is one, is up and has a carrier. This knows of a link
+    /// going down before the port's event does.
+    pub(crate) fn has_link(&self) -> bool {
+        !self.is_roce() || self.entry().is_ok_and(|entry| entry.has_link())
     }
 
     pub(super) fn gid_type(&self) -> bindings::ib_gid_type {

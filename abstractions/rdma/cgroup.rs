@@ -59,6 +59,7 @@ impl ObjectCharge {
 #[cfg(CONFIG_CGROUP_RDMA)]
 impl Drop for ObjectCharge {
     fn drop(&mut self) {
+        kernel::task::might_sleep();
         // SAFETY: By the invariant there is such a charge, and it holds the cgroup.
         unsafe {
             bindings::rdmacg_uncharge(

@@ -14,12 +14,13 @@ use kernel::{
         atomic::{Acquire, Atomic, Full, Release},
         Arc, Completion,
     },
+    task::might_sleep,
     types::Opaque,
 };
 
 /// Something that happened to a device.
 #[derive(Clone, Copy)]
-pub(crate) enum Event {
+pub(crate) enum DeviceEvent {
     /// The state or the GID table of a port has changed.
     PortChanged,
     /// The device has stopped working.
@@ -35,7 +36,7 @@ pub(crate) trait Client: Send + Sync + 'static {
     fn add(&self, device: Device) -> Result<Self::Data>;
 
     /// Reports an event, between `add` and `remove`.
-    fn event(data: &Self::Data, event: Event);
+    fn event(data: &Self::Data, event: DeviceEvent);
 
     /// A device is going. Its removal then waits until every [`Device`] for it has been dropped.
     fn remove(&self, data: Self::Data);
@@ -166,10 +167,10 @@ impl<T: Client> Registration<T> {
         // SAFETY: The handler is the first field of a live binding, and the event is valid.
         let (binding, event) = unsafe { (&*handler.cast::<Binding<T>>(), &*event) };
         let event = match event.event {
-            bindings::IB_EVENT_DEVICE_FATAL => Event::Fatal,
+            bindings::IB_EVENT_DEVICE_FATAL => DeviceEvent::Fatal,
             bindings::IB_EVENT_PORT_ACTIVE
             | bindings::IB_EVENT_PORT_ERR
-            | bindings::IB_EVENT_GID_CHANGE => Event::PortChanged,
+            | bindings::IB_EVENT_GID_CHANGE => DeviceEvent::PortChanged,
             _ => return,
         };
         if let Some(data) = &binding.data {
@@ -180,6 +181,7 @@ impl<T: Client> Registration<T> {
 
 impl<T: Client> Drop for Registration<T> {
     fn drop(&mut self) {
+        might_sleep();
         // SAFETY: By the invariant it is registered. This waits for its callbacks.
         unsafe { bindings::ib_unregister_client(self.0.raw.get()) };
         REGISTERED.store(0, Release);

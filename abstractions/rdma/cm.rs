@@ -4,40 +4,34 @@
 //!
 //! C header: `include/rdma/ib_cm.h`
 
-use super::{device::Device, qp::QueuePair, route::Route};
-use crate::abstractions::bindings;
+use super::{device::Device, mr::Access, qp::QueuePair, route::Route};
+use crate::abstractions::{bindings, compat::not_supported, wait::UseCount};
 use core::{ptr, slice};
 use kernel::{
     error::{from_err_ptr, to_result},
     prelude::*,
-    sync::atomic::{Acquire, Atomic, Full, Relaxed, Release},
-    time::{delay::fsleep, Delta},
+    sync::atomic::{Atomic, Full, Relaxed},
+    task::might_sleep,
 };
 
-/// How many callbacks are reporting an unanswered message, on any ID.
+/// The callbacks that are reporting an unanswered message, on any ID.
 ///
 /// `cm_process_send_error` lets go of the ID before it calls, so `ib_destroy_cm_id` does not wait
 /// for these as it does for the others.
-static UNHELD_CALLS: Atomic<i32> = Atomic::new(0);
+static UNHELD_CALLS: UseCount = UseCount::new();
 
-/// Something that happened to a connection. Private data is valid only during the callback.
-pub(crate) enum Event<'a> {
+/// A CM message, or the lack of an answer to one: an `ib_cm_event_type`.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum CmEventKind {
+    Req,
     ReqUnanswered,
-    Rep {
-        uses_srq: bool,
-        data: &'a [u8],
-    },
+    Rep,
     RepUnanswered,
     Rtu,
     /// Stands in for the RTU, after [`ConnectionId::notify_established`].
     Established,
-    Rej {
-        code: u32,
-        data: &'a [u8],
-    },
-    Dreq {
-        data: &'a [u8],
-    },
+    Rej,
+    Dreq,
     DreqUnanswered,
     Drep,
     TimewaitOver,
@@ -48,17 +42,73 @@ pub(crate) enum Event<'a> {
     Other,
 }
 
+impl CmEventKind {
+    /// One more than the highest discriminant.
+    pub(crate) const COUNT: usize = Self::Other as usize + 1;
+
+    fn from_raw(raw: bindings::ib_cm_event_type) -> Self {
+        match raw {
+            bindings::IB_CM_REQ_ERROR => Self::ReqUnanswered,
+            bindings::IB_CM_REP_RECEIVED => Self::Rep,
+            bindings::IB_CM_REP_ERROR => Self::RepUnanswered,
+            bindings::IB_CM_RTU_RECEIVED => Self::Rtu,
+            bindings::IB_CM_USER_ESTABLISHED => Self::Established,
+            bindings::IB_CM_REJ_RECEIVED => Self::Rej,
+            bindings::IB_CM_DREQ_RECEIVED => Self::Dreq,
+            bindings::IB_CM_DREQ_ERROR => Self::DreqUnanswered,
+            bindings::IB_CM_DREP_RECEIVED => Self::Drep,
+            bindings::IB_CM_TIMEWAIT_EXIT => Self::TimewaitOver,
+            bindings::IB_CM_MRA_RECEIVED => Self::Mra,
+            bindings::IB_CM_LAP_ERROR => Self::LapUnanswered,
+            bindings::IB_CM_LAP_RECEIVED => Self::Lap,
+            bindings::IB_CM_APR_RECEIVED => Self::Apr,
+            _ => Self::Other,
+        }
+    }
+}
+
+/// Something that happened to a connection.
+pub(crate) struct CmEvent<'a> {
+    pub(crate) kind: CmEventKind,
+    /// The private data of a REP, REJ or DREQ.
+    pub(crate) data: &'a [u8],
+    /// The `ib_cm_rej_reason` of a REJ.
+    pub(crate) reject_code: u32,
+    /// Whether the sender of a REP has a shared receive queue.
+    pub(crate) uses_srq: bool,
+}
+
 /// Takes the events of one connection.
 pub(crate) trait Handler: Send + Sync + 'static {
     /// Called in process context. Dropping any [`ConnectionId`] may wait for this.
-    fn event(&self, event: Event<'_>);
+    fn event(&self, event: CmEvent<'_>);
 }
 
-/// What goes into a REQ besides the route. It offers no RDMA reads and no SRQ.
-pub(crate) struct Req<'a> {
+/// What a REQ or REP says of its sender's queue pair.
+#[derive(Clone, Copy)]
+pub(crate) struct QpOffer {
+    /// The RDMA reads that it serves at once, and that it starts at once.
+    pub(crate) rdma_reads: u8,
+    pub(crate) flow_control: bool,
+    /// How often the other end is to repeat a request that finds no receive. 7 is for ever.
+    pub(crate) rnr_retry_count: u8,
+}
+
+/// What a queue pair is given in place of what the peer has asked for.
+#[derive(Clone, Copy)]
+pub(crate) struct QpPolicy {
+    /// What the peer may do, of what regions allow.
+    pub(crate) access: Access,
+    pub(crate) max_rdma_reads: u8,
+    pub(crate) max_retry_count: u8,
+    pub(crate) min_rnr_timer: u8,
+}
+
+/// What goes into a REQ besides the route.
+pub(crate) struct ReqParams<'a> {
+    pub(crate) offer: QpOffer,
     pub(crate) service_id: u64,
     pub(crate) retry_count: u8,
-    pub(crate) rnr_retry_count: u8,
     pub(crate) response_timeout: u8,
     pub(crate) max_cm_retries: u8,
     pub(crate) data: &'a [u8],
@@ -130,7 +180,7 @@ impl<H: Handler> ConnectionId<H> {
         handler: Pin<KBox<H>>,
         route: &Route,
         qp: &QueuePair,
-        req: Req<'_>,
+        req: ReqParams<'_>,
     ) -> Result<Self> {
         let (private_data, private_data_len) = private(req.data)?;
         let context = ptr::from_ref::<H>(&handler).cast_mut().cast();
@@ -160,8 +210,10 @@ impl<H: Handler> ConnectionId<H> {
             local_cm_response_timeout: req.response_timeout.min(31),
             max_cm_retries: req.max_cm_retries.min(15),
             retry_count: req.retry_count.min(7),
-            rnr_retry_count: req.rnr_retry_count.min(7),
-            flow_control: 1,
+            rnr_retry_count: req.offer.rnr_retry_count.min(7),
+            responder_resources: req.offer.rdma_reads,
+            initiator_depth: req.offer.rdma_reads,
+            flow_control: req.offer.flow_control.into(),
             ..Default::default()
         };
         // SAFETY: The ID is new, and the CM copies or takes a reference to all that it keeps.
@@ -223,50 +275,49 @@ impl<H: Handler> ConnectionId<H> {
         unsafe { qp.raw().modify(&mut attr, mask as u32) }
     }
 
-    /// Takes `qp` from RESET to RTR. Whatever the peer asked for, it may only write.
+    /// Takes `qp` from RESET to RTR. `EOPNOTSUPP` if the peer could then reach all of memory.
     ///
     /// A server passes the `psn` that it will put in its REP, which the CM cannot know yet.
     pub(crate) fn ready_to_receive(
         &self,
         qp: &QueuePair,
         psn: Option<Psn>,
-        min_rnr_timer: u8,
+        policy: QpPolicy,
     ) -> Result {
+        if self.device.quirks().key_zero_reaches_all_memory {
+            return Err(not_supported());
+        }
         self.move_qp(qp, bindings::IB_QPS_INIT, |attr| {
-            attr.qp_access_flags = bindings::IB_ACCESS_REMOTE_WRITE as c_int;
+            attr.qp_access_flags = policy.access.remote_bits();
         })?;
         self.move_qp(qp, bindings::IB_QPS_RTR, |attr| {
             attr.rq_psn = psn.map_or(attr.rq_psn, |psn| psn.0);
-            attr.min_rnr_timer = min_rnr_timer.min(31);
-            attr.max_dest_rd_atomic = 0;
+            attr.min_rnr_timer = policy.min_rnr_timer.min(31);
+            attr.max_dest_rd_atomic = attr.max_dest_rd_atomic.min(policy.max_rdma_reads);
         })
     }
 
-    /// Takes `qp` from RTR to RTS, with no more than `max_retries` for a packet.
-    pub(crate) fn ready_to_send(&self, qp: &QueuePair, max_retries: u8) -> Result {
+    /// Takes `qp` from RTR to RTS.
+    pub(crate) fn ready_to_send(&self, qp: &QueuePair, policy: QpPolicy) -> Result {
         self.move_qp(qp, bindings::IB_QPS_RTS, |attr| {
-            attr.retry_cnt = attr.retry_cnt.min(max_retries);
+            attr.retry_cnt = attr.retry_cnt.min(policy.max_retry_count);
             attr.timeout = attr.timeout.min(31);
-            attr.max_rd_atomic = 0;
+            attr.max_rd_atomic = attr.max_rd_atomic.min(policy.max_rdma_reads);
         })
     }
 
     /// Accepts the REQ.
-    pub(crate) fn send_rep(
-        &self,
-        qp: &QueuePair,
-        psn: Psn,
-        rnr_retry_count: u8,
-        data: &[u8],
-    ) -> Result {
+    pub(crate) fn send_rep(&self, qp: &QueuePair, psn: Psn, offer: QpOffer, data: &[u8]) -> Result {
         let (private_data, private_data_len) = private(data)?;
         let mut param = bindings::ib_cm_rep_param {
             qp_num: qp.raw().number(),
             starting_psn: psn.0,
             private_data,
             private_data_len,
-            flow_control: 1,
-            rnr_retry_count: rnr_retry_count.min(7),
+            responder_resources: offer.rdma_reads,
+            initiator_depth: offer.rdma_reads,
+            flow_control: offer.flow_control.into(),
+            rnr_retry_count: offer.rnr_retry_count.min(7),
             ..Default::default()
         };
         // SAFETY: By the invariant the ID is valid, and the data is copied.
@@ -321,47 +372,41 @@ impl<H: Handler> ConnectionId<H> {
         );
         if unheld {
             // Either `drop` sees this, or the load below sees that `drop` has begun.
-            UNHELD_CALLS.fetch_add(1, Full);
+            UNHELD_CALLS.enter();
         }
         // SAFETY: The CM's callbacks are given a valid ID, and `drop` waits for whoever finds a
         // handler. Until an unheld call is counted, only the CM could keep the ID from being
-        // freed; docs/hardware.md has that race of its own.
+        // freed, a race that all its users have.
         let handler = unsafe { (context_of(id).load(Relaxed) as *const H).as_ref() };
+        let mut event = CmEvent {
+            kind: CmEventKind::from_raw(raw.event),
+            data: &[],
+            reject_code: 0,
+            uses_srq: false,
+        };
         // SAFETY: Each arm reads the union member, and the size of private data, that belongs to
         // its kind of message.
-        let event = unsafe {
+        unsafe {
             let data = |len: u32| slice::from_raw_parts(raw.private_data.cast(), len as usize);
-            match raw.event {
-                IB_CM_REQ_ERROR => Event::ReqUnanswered,
-                IB_CM_REP_RECEIVED => Event::Rep {
-                    uses_srq: rep_uses_srq(&raw.param.rep_rcvd),
-                    data: data(IB_CM_REP_PRIVATE_DATA_SIZE),
-                },
-                IB_CM_REP_ERROR => Event::RepUnanswered,
-                IB_CM_RTU_RECEIVED => Event::Rtu,
-                IB_CM_USER_ESTABLISHED => Event::Established,
-                IB_CM_REJ_RECEIVED => Event::Rej {
-                    code: raw.param.rej_rcvd.reason,
-                    data: data(IB_CM_REJ_PRIVATE_DATA_SIZE),
-                },
-                IB_CM_DREQ_RECEIVED => Event::Dreq {
-                    data: data(IB_CM_DREQ_PRIVATE_DATA_SIZE),
-                },
-                IB_CM_DREQ_ERROR => Event::DreqUnanswered,
-                IB_CM_DREP_RECEIVED => Event::Drep,
-                IB_CM_TIMEWAIT_EXIT => Event::TimewaitOver,
-                IB_CM_MRA_RECEIVED => Event::Mra,
-                IB_CM_LAP_ERROR => Event::LapUnanswered,
-                IB_CM_LAP_RECEIVED => Event::Lap,
-                IB_CM_APR_RECEIVED => Event::Apr,
-                _ => Event::Other,
+            match event.kind {
+                CmEventKind::Rep => {
+                    event.uses_srq = rep_uses_srq(&raw.param.rep_rcvd);
+                    event.data = data(IB_CM_REP_PRIVATE_DATA_SIZE);
+                }
+                CmEventKind::Rej => {
+                    event.reject_code = raw.param.rej_rcvd.reason;
+                    event.data = data(IB_CM_REJ_PRIVATE_DATA_SIZE);
+                }
+                CmEventKind::Dreq => event.data = data(IB_CM_DREQ_PRIVATE_DATA_SIZE),
+                _ => {}
             }
-        };
+        }
         if let Some(handler) = handler {
             handler.event(event);
         }
         if unheld {
-            UNHELD_CALLS.fetch_add(-1, Release);
+            // SAFETY: It is static.
+            unsafe { UseCount::leave(&UNHELD_CALLS) };
         }
         0
     }
@@ -369,12 +414,11 @@ impl<H: Handler> ConnectionId<H> {
 
 impl<H: Handler> Drop for ConnectionId<H> {
     fn drop(&mut self) {
+        might_sleep();
         // SAFETY: By the invariant it is ours, and so valid.
         unsafe { context_of(self.raw) }.xchg(0, Full);
         // A call that is counted later finds no handler.
-        while UNHELD_CALLS.load(Acquire) != 0 {
-            fsleep(Delta::from_micros(50));
-        }
+        UNHELD_CALLS.wait_until_unused();
         // SAFETY: It is ours, and is not used again. This waits for the other callbacks.
         unsafe { bindings::ib_destroy_cm_id(self.raw) };
     }

@@ -21,13 +21,20 @@ use kernel::{
         atomic::{Acquire, Atomic, Full, Relaxed},
         SetOnce,
     },
+    task::might_sleep,
 };
 
 /// The most completions in a batch.
 pub(crate) const BATCH: usize = 32;
 
-/// This many completions in a turn count as a burst.
-const BURST: usize = 3;
+/// How soon a completion is handled when its driver reports it from a thread.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Urgency {
+    /// In an interrupt, which stops the driver's thread meanwhile.
+    AtOnce,
+    /// From a work item, so that a batch can gather.
+    Batched,
+}
 
 /// How a work request ended: an `ib_wc_status`.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -103,10 +110,15 @@ pub(crate) trait Handler: Send + Sync + 'static {
     /// How many completions can be taken now. After 0, it is asked again shortly.
     fn capacity(&self, scratch: &mut Self::Scratch) -> usize;
 
-    /// Handles a batch, oldest first.
+    /// Handles a batch, oldest first, and says how urgent the next one is.
     ///
-    /// Returns whether its consumers are still busy with earlier ones, so that the next can wait.
-    fn completed(&self, scratch: &mut Self::Scratch, batch: &mut [WorkCompletion]) -> bool;
+    /// `earlier` completions have been handled since the driver's last report.
+    fn completed(
+        &self,
+        scratch: &mut Self::Scratch,
+        batch: &mut [WorkCompletion],
+        earlier: usize,
+    ) -> Urgency;
 
     /// The queue has overflowed or broken, and may have lost completions.
     fn failed(&self);
@@ -198,6 +210,7 @@ impl RawCq {
 
 impl Drop for RawCq {
     fn drop(&mut self) {
+        might_sleep();
         // SAFETY: By the invariant it is valid and unused. This waits for its handlers.
         unsafe { bindings::ib_destroy_cq(self.raw) };
     }
@@ -339,11 +352,11 @@ impl<H: Handler> CompletionQueue<H> {
         while handled < BUDGET {
             let wanted = self.handler.capacity(scratch).min(BATCH);
             let batch = raw.poll(buffer.get_mut(..wanted).filter(|_| wanted != 0)?);
-            handled += batch.len();
             if !batch.is_empty() {
-                let can_wait = self.handler.completed(scratch, batch);
-                self.poller.expect_burst(can_wait || handled >= BURST);
+                let urgency = self.handler.completed(scratch, batch, handled);
+                self.poller.prefer_thread(urgency == Urgency::Batched);
             }
+            handled += batch.len();
             if batch.len() < wanted {
                 return Some(handled);
             }

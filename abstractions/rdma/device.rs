@@ -4,6 +4,7 @@
 //!
 //! C header: `include/rdma/ib_verbs.h`
 
+use super::quirks::Quirks;
 use crate::abstractions::{bindings, compat::device_limit};
 use kernel::{
     fmt,
@@ -27,20 +28,25 @@ pub(crate) struct Limits {
     pub(crate) fast_reg_pages: u32,
     /// Completion vectors.
     pub(crate) vectors: u32,
+    /// Whether it has fast registration and local invalidation.
+    pub(crate) has_fast_reg: bool,
+    /// Whether it can register pages of the kernel's size.
+    pub(crate) has_page_size: bool,
 }
 
-struct Lease {
+struct DeviceRef {
     raw: *mut bindings::ib_device,
     client_id: u32,
+    quirks: Quirks,
     released: Arc<Completion>,
 }
 
 // SAFETY: A device may be used from any thread, and the core does its own locking.
-unsafe impl Send for Lease {}
+unsafe impl Send for DeviceRef {}
 // SAFETY: As above.
-unsafe impl Sync for Lease {}
+unsafe impl Sync for DeviceRef {}
 
-impl Drop for Lease {
+impl Drop for DeviceRef {
     fn drop(&mut self) {
         self.released.complete_all();
     }
@@ -52,7 +58,7 @@ impl Drop for Lease {
 ///
 /// `raw` is a device on which this module's client may make verbs calls.
 #[derive(Clone)]
-pub(crate) struct Device(Arc<Lease>);
+pub(crate) struct Device(Arc<DeviceRef>);
 
 impl Device {
     /// Wraps a device. `released` completes when the result and its clones are gone.
@@ -66,11 +72,14 @@ impl Device {
         client_id: u32,
         released: Arc<Completion>,
     ) -> Result<Self> {
+        // SAFETY: The device is usable, and so registered.
+        let quirks = unsafe { Quirks::of(raw) };
         // INVARIANT: Guaranteed by the caller.
         Ok(Self(Arc::new(
-            Lease {
+            DeviceRef {
                 raw,
                 client_id,
+                quirks,
                 released,
             },
             GFP_KERNEL,
@@ -110,22 +119,26 @@ impl Device {
         unsafe { bindings::rdma_dev_access_netns(self.as_raw(), bindings::current_net()) }
     }
 
-    /// The device's limits.
+    /// What its driver does differently.
+    #[inline]
+    pub(crate) fn quirks(&self) -> &Quirks {
+        &self.0.quirks
+    }
+
+    /// The device's limits, as far as its driver keeps to them.
     pub(crate) fn limits(&self) -> Limits {
         let raw = self.as_raw();
         // SAFETY: By the invariant the device is registered, after which these do not change.
-        unsafe {
-            // irdma may give a longer page list two levels, but tells the device that it has one.
-            let safe_pages = match (*raw).ops.driver_id {
-                bindings::RDMA_DRIVER_IRDMA => 512,
-                _ => u32::MAX,
-            };
-            Limits {
-                queue_depth: device_limit((*raw).attrs.max_qp_wr),
-                cq_entries: device_limit((*raw).attrs.max_cqe),
-                fast_reg_pages: (*raw).attrs.max_fast_reg_page_list_len.min(safe_pages),
-                vectors: (*raw).num_comp_vectors as u32,
-            }
+        let (attrs, vectors) = unsafe { (&(*raw).attrs, (*raw).num_comp_vectors) };
+        let fast_reg_pages = attrs.max_fast_reg_page_list_len;
+        Limits {
+            queue_depth: device_limit(attrs.max_qp_wr),
+            cq_entries: device_limit(attrs.max_cqe),
+            fast_reg_pages: fast_reg_pages.min(self.quirks().max_fast_reg_pages),
+            vectors: vectors as u32,
+            has_fast_reg: attrs.device_cap_flags & bindings::IB_DEVICE_MEM_MGT_EXTENSIONS as u64
+                != 0,
+            has_page_size: attrs.page_size_cap & PAGE_SIZE as u64 != 0,
         }
     }
 
@@ -133,32 +146,6 @@ impl Device {
     pub(crate) fn vector_node(&self, vector: u32) -> i32 {
         // SAFETY: By the invariant the device is valid. Any number is allowed.
         unsafe { bindings::vector_to_node(self.as_raw(), vector) }
-    }
-
-    /// Whether the CPU copies the data, in place of DMA.
-    pub(super) fn copies_in_software(&self) -> bool {
-        // SAFETY: By the invariant the device is valid.
-        unsafe { bindings::ib_uses_virt_dma(self.as_raw()) }
-    }
-
-    /// Why a kernel domain with fast registrations would be unsafe on this device, if it would.
-    pub(crate) fn kernel_domain_obstacle(&self) -> Option<&'static str> {
-        let raw = self.as_raw();
-        // SAFETY: By the invariant the device is registered, after which these do not change.
-        let (features, page_sizes) =
-            unsafe { ((*raw).attrs.device_cap_flags, (*raw).attrs.page_size_cap) };
-        // SAFETY: By the invariant the device is valid, and so is its first port.
-        let is_roce = unsafe { bindings::rdma_protocol_roce(raw, bindings::rdma_start_port(raw)) };
-        if self.copies_in_software() && !is_roce {
-            // That is rdmavt, to which key 0 in a kernel domain means any kernel address.
-            Some("it would let peers write to all of memory")
-        } else if features & bindings::IB_DEVICE_MEM_MGT_EXTENSIONS as u64 == 0 {
-            Some("it has no fast registration")
-        } else if page_sizes & PAGE_SIZE as u64 == 0 {
-            Some("it cannot register pages of this kernel's size")
-        } else {
-            None
-        }
     }
 
     /// Whether `port` exists and has an InfiniBand connection manager.

@@ -15,18 +15,20 @@ use core::{ptr, slice};
 use kernel::{
     error::{from_err_ptr, to_result},
     prelude::*,
+    task::might_sleep,
 };
 
 /// What a REQ says.
-pub(crate) struct Request<'a> {
+pub(crate) struct ReceivedReq<'a> {
     /// The port that it arrived on.
     pub(crate) port: u32,
     /// The interface of the GID that it arrived on.
     pub(crate) interface: Option<Interface>,
     /// The path as this side sees it.
     pub(crate) path: Path,
-    /// Whether it asks for RC, with no SRQ and no alternate path.
-    pub(crate) is_plain_rc: bool,
+    pub(crate) is_rc: bool,
+    pub(crate) uses_srq: bool,
+    pub(crate) has_alternate_path: bool,
     pub(crate) rnr_retry_count: u8,
     pub(crate) data: &'a [u8],
 }
@@ -62,7 +64,7 @@ impl Incoming<'_> {
 /// Takes the requests for a service.
 pub(crate) trait Handler: Send + Sync + 'static {
     /// Called in process context. Dropping the [`Listener`] waits for this.
-    fn request(&self, request: &Request<'_>, incoming: Incoming<'_>);
+    fn request(&self, request: &ReceivedReq<'_>, incoming: Incoming<'_>);
 }
 
 struct Context<H> {
@@ -130,13 +132,13 @@ impl<H: Handler> Listener<H> {
             let req = &event.param.req_rcvd;
             let len = bindings::IB_CM_REQ_PRIVATE_DATA_SIZE as usize;
             let entry = req.ppath_sgid_attr;
-            let request = Request {
+            let request = ReceivedReq {
                 port: req.port.into(),
                 interface: (!entry.is_null()).then(|| Interface::of(entry)).flatten(),
                 path: Path::from_raw(*req.primary_path),
-                is_plain_rc: req.qp_type == bindings::IB_QPT_RC
-                    && !bindings::req_uses_srq(req)
-                    && req.alternate_path.is_null(),
+                is_rc: req.qp_type == bindings::IB_QPT_RC,
+                uses_srq: bindings::req_uses_srq(req),
+                has_alternate_path: !req.alternate_path.is_null(),
                 rnr_retry_count: bindings::req_rnr_retry_count(req),
                 data: slice::from_raw_parts(event.private_data.cast(), len),
             };
@@ -160,6 +162,7 @@ impl<H: Handler> Listener<H> {
 
 impl<H: Handler> Drop for Listener<H> {
     fn drop(&mut self) {
+        might_sleep();
         // SAFETY: By the invariant it is ours. This waits for the requests being handled.
         unsafe { bindings::ib_destroy_cm_id(self.raw) };
     }

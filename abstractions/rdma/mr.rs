@@ -10,7 +10,7 @@ use core::{
     mem::{self, ManuallyDrop},
     ptr,
 };
-use kernel::{error::from_err_ptr, page::PAGE_SIZE, prelude::*};
+use kernel::{error::from_err_ptr, page::PAGE_SIZE, prelude::*, task::might_sleep};
 
 /// What a region's keys allow, as verbs access bits.
 ///
@@ -25,6 +25,10 @@ impl Access {
     const REMOTE: u32 = Self::REMOTE_CHANGE | bindings::IB_ACCESS_REMOTE_READ;
     const KNOWN: u32 = Self::REMOTE | bindings::IB_ACCESS_LOCAL_WRITE;
 
+    /// Lets peers write, and nothing else.
+    pub(crate) const REMOTE_WRITE: Self =
+        Self(bindings::IB_ACCESS_REMOTE_WRITE | bindings::IB_ACCESS_LOCAL_WRITE);
+
     /// Checks verbs access bits. Those that verbs calls optional are dropped.
     pub(crate) fn new(bits: u32) -> Result<Self> {
         let bits = bits & !bindings::IB_ACCESS_OPTIONAL_RANGE;
@@ -34,6 +38,16 @@ impl Access {
         }
         // INVARIANT: Checked above.
         Ok(Self(bits))
+    }
+
+    /// The same without remote atomics.
+    pub(crate) fn without_atomics(self) -> Self {
+        // INVARIANT: Fewer remote rights need no more local ones.
+        Self(self.0 & !bindings::IB_ACCESS_REMOTE_ATOMIC)
+    }
+
+    pub(super) fn remote_bits(self) -> c_int {
+        (self.0 & Self::REMOTE) as c_int
     }
 
     pub(super) fn bits(self) -> c_int {
@@ -83,6 +97,7 @@ impl PinnedPages {
 
 impl Drop for PinnedPages {
     fn drop(&mut self) {
+        might_sleep();
         // SAFETY: By the invariant it is ours. A `Region` lets go of it only once its key is dead.
         unsafe { bindings::ib_umem_release(self.umem) };
     }
@@ -96,8 +111,7 @@ impl Drop for PinnedPages {
 pub(crate) struct FastMr {
     raw: *mut bindings::ib_mr,
     capacity: u32,
-    /// How many values of the key's low byte, the only part that varies, are still unused.
-    keys_left: u8,
+    registrations: u32,
     pd: Shared<ProtectionDomain>,
 }
 
@@ -120,7 +134,7 @@ impl FastMr {
         Ok(Self {
             raw,
             capacity,
-            keys_left: u8::MAX,
+            registrations: 0,
             pd: pd.clone(),
         })
     }
@@ -140,6 +154,7 @@ impl FastMr {
 
 impl Drop for FastMr {
     fn drop(&mut self) {
+        might_sleep();
         self.destroy();
     }
 }
@@ -159,12 +174,12 @@ pub(crate) struct Region {
 }
 
 impl Region {
-    /// Loads `pages` into `mr` under a fresh key, which a `REG_MR` request has yet to make valid.
+    /// Loads `pages` into `mr` under its next key, which a `REG_MR` request has yet to make valid.
     pub(super) fn prepare(mut mr: FastMr, pages: PinnedPages) -> Result<Self> {
         if !pages.device.is(mr.pd.device()) || pages.len / PAGE_SIZE > mr.capacity as usize {
             return Err(EINVAL);
         }
-        mr.keys_left = mr.keys_left.checked_sub(1).ok_or(ENOSPC)?;
+        mr.registrations = mr.registrations.saturating_add(1);
         // SAFETY: Both are ours and on one device, and the device is not using the MR.
         let (local_key, remote_key) = unsafe {
             let table = &(*pages.umem).sgt_append.sgt;
@@ -205,13 +220,15 @@ impl Region {
         self.mr.capacity
     }
 
+    /// How many keys its MR has had, this one included. They repeat after 256.
+    pub(crate) fn registrations(&self) -> u32 {
+        self.mr.registrations
+    }
+
     /// Whether invalidating the key is enough to make the MR and the pages free.
-    ///
-    /// It is not when the MR would repeat a key. Nor is it when a software device may be copying
-    /// for a peer: only deregistration waits for that.
     pub(crate) fn is_recyclable(&self) -> bool {
-        let peers_have_access = self.pages.access.0 & Access::REMOTE != 0;
-        self.mr.keys_left > 0 && !(peers_have_access && self.pages.device.copies_in_software())
+        let quirks = self.pages.device.quirks();
+        self.pages.access.remote_bits() == 0 || !quirks.invalidation_leaves_copies_running
     }
 
     #[inline]
@@ -244,6 +261,7 @@ impl Region {
 
 impl Drop for Region {
     fn drop(&mut self) {
+        might_sleep();
         if self.mr.destroy() {
             // SAFETY: The key is dead, and the field is not used again.
             unsafe { ManuallyDrop::drop(&mut self.pages) };

@@ -5,10 +5,10 @@
 //! C header: `include/rdma/ib_verbs.h`
 
 use super::device::Device;
-use crate::abstractions::{bindings, compat::not_supported, shared::Shared};
-use kernel::{error::from_err_ptr, prelude::*};
+use crate::abstractions::{bindings, shared::Shared};
+use kernel::{error::from_err_ptr, prelude::*, task::might_sleep};
 
-/// A kernel protection domain, in which peers can reach only what is registered.
+/// A kernel protection domain. Dropping sleeps.
 ///
 /// # Invariants
 ///
@@ -24,11 +24,8 @@ unsafe impl Send for ProtectionDomain {}
 unsafe impl Sync for ProtectionDomain {}
 
 impl ProtectionDomain {
-    /// Allocates a domain. `EOPNOTSUPP` if there is a [`Device::kernel_domain_obstacle`].
+    /// Allocates a domain, without a key for all of memory.
     pub(crate) fn new(device: &Device) -> Result<Shared<Self>> {
-        if device.kernel_domain_obstacle().is_some() {
-            return Err(not_supported());
-        }
         // SAFETY: The device is valid.
         let raw = from_err_ptr(unsafe { bindings::ib_alloc_pd(device.as_raw()) })?;
         // INVARIANT: It has just been allocated.
@@ -50,6 +47,7 @@ impl ProtectionDomain {
 
 impl Drop for ProtectionDomain {
     fn drop(&mut self) {
+        might_sleep();
         // SAFETY: By the invariant it is valid and empty.
         unsafe { bindings::ib_dealloc_pd(self.raw) };
     }

@@ -7,17 +7,19 @@
 use super::{
     cq::{CompletionQueue, Handler, RawCq},
     pd::ProtectionDomain,
+    work_queues::{Completed, WorkQueues, WriteSource},
 };
 use crate::abstractions::{
     actor::Waker,
     bindings,
-    shared::{Anchor, Shared},
+    shared::{AnyShared, Shared},
 };
 use core::ptr;
 use kernel::{
     error::{from_err_ptr, to_result},
     prelude::*,
     sync::atomic::{Acquire, Atomic, AtomicFlag, Relaxed, Release},
+    task::might_sleep,
 };
 
 /// How many requests each queue holds.
@@ -120,6 +122,7 @@ impl RawQp {
 
 impl Drop for RawQp {
     fn drop(&mut self) {
+        might_sleep();
         // SAFETY: By the invariant it is valid. This waits for its event handler, and the device
         // then makes no more use of its requests. It cannot fail for a kernel RC queue pair.
         unsafe { bindings::ib_destroy_qp_user(self.raw, ptr::null_mut()) };
@@ -131,22 +134,31 @@ struct Events {
     waker: Waker,
 }
 
-/// A queue pair. Requests are posted through [`super::work_queues::WorkQueues`].
-pub(crate) struct QueuePair {
+/// What the two halves of a queue pair, [`QueuePair`] and [`WorkQueues`], both need.
+pub(super) struct QpResources {
     /// Dropped first.
-    raw: RawQp,
+    pub(super) raw: RawQp,
     events: Pin<KBox<Events>>,
-    _cq: Anchor,
+    _cq: AnyShared,
 }
 
+/// The owner of a queue pair, who alone can change its state and [destroy](Self::destroy) it.
+///
+/// Requests are posted through its [`WorkQueues`], which can live under a spinlock. If the two are
+/// merely dropped, a work item destroys the queue pair, and writes in flight are leaked.
+pub(crate) struct QueuePair(Shared<QpResources>);
+
 impl QueuePair {
-    /// Creates a queue pair in the RESET state. `waker` is woken for its asynchronous events.
-    pub(super) fn new<H: Handler>(
+    /// Creates a queue pair in the RESET state, whose completions carry `tag`.
+    ///
+    /// `waker` is woken for its asynchronous events.
+    pub(crate) fn new<H: Handler, W: WriteSource>(
         pd: &Shared<ProtectionDomain>,
         cq: &Shared<CompletionQueue<H>>,
         depth: Depth,
+        tag: u16,
         waker: Waker,
-    ) -> Result<Shared<Self>> {
+    ) -> Result<(Self, WorkQueues<W>)> {
         let events = Events {
             failed: Atomic::new(0),
             waker,
@@ -155,27 +167,45 @@ impl QueuePair {
         let context = ptr::from_ref::<Events>(&events).cast();
         // SAFETY: The value below holds the queue and the context, and drops them after `raw`.
         let raw = unsafe { RawQp::new(pd, cq.raw()?, depth, Some(Self::on_event), context) }?;
-        Shared::new(Self {
+        let resources = Shared::new(QpResources {
             raw,
             events,
-            _cq: Shared::anchor(cq).clone(),
-        })
+            _cq: Shared::as_any(cq).clone(),
+        })?;
+        match WorkQueues::new(&resources, depth, tag) {
+            Ok(queues) => Ok((Self(resources), queues)),
+            Err(error) => {
+                Shared::release(resources);
+                Err(error)
+            }
+        }
+    }
+
+    /// Destroys the queue pair, and returns the sends that never completed, oldest first. Sleeps.
+    ///
+    /// If `queues` are another's, their sends are leaked instead.
+    pub(crate) fn destroy<W: WriteSource>(
+        self,
+        queues: WorkQueues<W>,
+    ) -> impl Iterator<Item = Completed<W>> {
+        Shared::release(self.0);
+        queues.into_unfinished()
     }
 
     #[inline]
     pub(super) fn raw(&self) -> &RawQp {
-        &self.raw
+        &self.0.raw
     }
 
-    /// Whether the device has reported, since the last call, that the queue pair failed.
-    pub(crate) fn take_failure(&self) -> bool {
-        self.events.failed.xchg(0, Acquire) != 0
+    /// Whether the device has reported that the queue pair failed.
+    pub(crate) fn has_failed(&self) -> bool {
+        self.0.events.failed.load(Acquire) != 0
     }
 
     /// Moves to the error state, in which every request completes as flushed. Sleeps.
     pub(crate) fn flush(&self) -> Result {
         // Verbs has no such move from RESET, where nothing can be posted.
-        if !self.raw.has_left_reset.load(Relaxed) {
+        if !self.raw().has_left_reset.load(Relaxed) {
             return Ok(());
         }
         let mut attr = bindings::ib_qp_attr {
@@ -183,7 +213,7 @@ impl QueuePair {
             ..Default::default()
         };
         // SAFETY: No address vector is selected.
-        unsafe { self.raw.modify(&mut attr, bindings::IB_QP_STATE) }
+        unsafe { self.raw().modify(&mut attr, bindings::IB_QP_STATE) }
     }
 
     /// # Safety

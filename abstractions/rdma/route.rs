@@ -15,6 +15,7 @@ use kernel::{
     error::to_result,
     prelude::*,
     sync::atomic::{Acquire, Atomic, Release},
+    task::might_sleep,
     types::Opaque,
 };
 
@@ -37,17 +38,18 @@ const PENDING: i32 = 1;
 /// # Invariants
 ///
 /// The core is done with `found` once `status` is no longer [`PENDING`].
-struct Request {
+struct Resolution {
     found: Opaque<bindings::rdma_dev_addr>,
     status: Atomic<i32>,
     waker: Waker,
 }
 
 /// A request that the core may know of. Dropping sleeps, and cancels it.
-struct Submitted(Pin<KBox<Request>>);
+struct Submitted(Pin<KBox<Resolution>>);
 
 impl Drop for Submitted {
     fn drop(&mut self) {
+        might_sleep();
         // SAFETY: This takes any address, and waits for a callback that is running.
         unsafe { bindings::rdma_addr_cancel(self.0.found.get()) };
     }
@@ -93,7 +95,7 @@ impl Lookup {
             _ => bindings::SA_PATH_REC_TYPE_ROCE_V1,
         };
 
-        let request = Request {
+        let request = Resolution {
             found: Opaque::new(bindings::rdma_dev_addr {
                 // Only a placeholder: the core takes the namespace from the GID entry.
                 net: (&raw mut bindings::init_net).cast(),
@@ -118,7 +120,7 @@ impl Lookup {
                 timeout_ms as c_ulong,
                 Some(Self::on_result),
                 true,
-                ptr::from_ref::<Request>(&request.0).cast_mut().cast(),
+                ptr::from_ref::<Resolution>(&request.0).cast_mut().cast(),
             )
         })?;
         Ok(Self {
@@ -140,7 +142,7 @@ impl Lookup {
                 PENDING => return Err(EBUSY),
                 status => to_result(status)?,
             }
-            // SAFETY: By the invariant of `Request`, the core is done with it.
+            // SAFETY: By the invariant of `Resolution`, the core is done with it.
             let found = unsafe { &*request.0.found.get() };
             let [a, b, c, d, e, f, ..] = found.dst_dev_addr;
             self.route.record.__bindgen_anon_1.roce = bindings::sa_path_rec_roce {
@@ -154,7 +156,7 @@ impl Lookup {
 
     /// # Safety
     ///
-    /// `request` must be a live [`Request`].
+    /// `request` must be a live [`Resolution`].
     unsafe extern "C" fn on_result(
         status: c_int,
         _source: *mut bindings::sockaddr,
@@ -162,7 +164,7 @@ impl Lookup {
         request: *mut c_void,
     ) {
         // SAFETY: Guaranteed by the caller.
-        let request = unsafe { &*request.cast::<Request>() };
+        let request = unsafe { &*request.cast::<Resolution>() };
         // INVARIANT: The callback is the last thing that the core does with the request.
         request.status.store(status.min(0), Release);
         request.waker.wake();

@@ -18,6 +18,7 @@ use kernel::{
     page::PAGE_SIZE,
     prelude::*,
     sync::{aref::ARef, rcu},
+    task::might_sleep,
     uaccess::UserSlice,
 };
 
@@ -248,6 +249,7 @@ impl UserRegion {
 
 impl Drop for UserRegion {
     fn drop(&mut self) {
+        might_sleep();
         // SAFETY: By the invariants it is ours, and its domain and context are still there.
         if let Err(error) = to_result(unsafe { bindings::dereg_user_mr(self.raw.as_ptr()) }) {
             // The domain stays in use, so uverbs will leak it rather than hand it to another.

@@ -6,14 +6,13 @@
 //! queue pair always belongs to its oldest send. That also makes draining a matter of counting.
 
 use super::{
-    cq::{CompletionQueue, Handler, WorkCompletion},
+    cq::WorkCompletion,
     mr::Region,
-    pd::ProtectionDomain,
-    qp::{Depth, QueuePair},
+    qp::{Depth, QpResources},
 };
-use crate::abstractions::{actor::Waker, bindings, shared::Shared};
+use crate::abstractions::{bindings, shared::Shared};
 use core::{
-    mem::{self, MaybeUninit},
+    mem::{self, ManuallyDrop, MaybeUninit},
     ptr,
 };
 use kernel::{
@@ -40,73 +39,57 @@ impl WorkCompletion {
     }
 }
 
+/// Owns the memory that a write is sent from, which is held until the write completes.
+pub(crate) trait WriteSource: 'static {
+    /// The memory. A write that has none is refused.
+    fn region(&self) -> Option<&Region>;
+}
+
 /// An RDMA write with immediate data.
-pub(crate) struct Write<T> {
-    /// The memory to send from, which is held until the write completes.
-    pub(crate) source: Shared<Region>,
+pub(crate) struct RdmaWrite<W> {
+    /// Comes back with the completion.
+    pub(crate) source: W,
     pub(crate) local_address: u64,
     pub(crate) len: u32,
     pub(crate) remote_address: u64,
     pub(crate) remote_key: u32,
     /// In host order.
     pub(crate) immediate: u32,
-    /// Comes back with the completion.
-    pub(crate) context: T,
 }
 
 /// The request that a completion was for.
-pub(crate) enum Request<T> {
-    Send(T),
+pub(crate) enum Completed<W> {
+    Write(W),
+    EmptySend,
+    EmptySendWithImmediate,
     Receive,
 }
 
-struct Slot<T> {
-    /// Dropped first, so that whoever the context leads to finds the region free.
-    _source: Option<Shared<Region>>,
-    context: T,
-}
-
-/// The two queues of a queue pair, with a `T` for each send in flight.
+/// The two queues of a [`super::qp::QueuePair`], with a `W` for each write in flight.
 ///
-/// Nothing here sleeps or allocates but [`Self::new`] and [`Self::destroy`].
+/// Nothing here sleeps or allocates, dropping included.
 ///
 /// # Invariants
 ///
 /// The `sends` slots from `oldest` on, wrapping, are the sends that the device may still be
-/// working on, in order. No other queue pair's requests have the ID `id`.
-pub(crate) struct WorkQueues<T> {
-    qp: Shared<QueuePair>,
+/// working on, in order. Their sources are only ever borrowed immutably, so the regions that they
+/// have named stay alive. No other queue pair's requests have the ID `id`.
+pub(crate) struct WorkQueues<W> {
+    qp: Shared<QpResources>,
     id: u64,
-    slots: InFlight<T>,
+    /// Leaked unless the queue pair is known to be destroyed.
+    slots: ManuallyDrop<VVec<Option<Completed<W>>>>,
     oldest: usize,
     sends: usize,
     receives: u32,
     depth: Depth,
 }
 
-/// Slots whose memory the device may be reading, and which are therefore leaked if dropped.
-struct InFlight<T>(KVVec<Option<Slot<T>>>);
-
-impl<T> Drop for InFlight<T> {
-    fn drop(&mut self) {
-        self.0.drain_all().flatten().for_each(mem::forget);
-    }
-}
-
-impl<T> WorkQueues<T> {
-    /// Creates a queue pair in the RESET state, whose completions carry `tag`.
-    ///
-    /// `waker` is woken for its asynchronous events.
-    pub(crate) fn new<H: Handler>(
-        pd: &Shared<ProtectionDomain>,
-        cq: &Shared<CompletionQueue<H>>,
-        depth: Depth,
-        tag: u16,
-        waker: Waker,
-    ) -> Result<Self> {
-        let mut slots = KVVec::with_capacity(depth.sends as usize, GFP_KERNEL_ACCOUNT)?;
+impl<W: WriteSource> WorkQueues<W> {
+    pub(super) fn new(qp: &Shared<QpResources>, depth: Depth, tag: u16) -> Result<Self> {
+        let mut slots = VVec::with_capacity(depth.sends as usize, GFP_KERNEL_ACCOUNT)?;
         for _ in 0..depth.sends {
-            slots.push_within_capacity(None)?;
+            slots.push_within_capacity(None).map_err(|_| ENOMEM)?;
         }
         let serial = NEXT_SERIAL.fetch_add(RECEIVE + 1, Relaxed);
         if serial >> TAG_SHIFT != 0 {
@@ -114,9 +97,9 @@ impl<T> WorkQueues<T> {
         }
         // INVARIANT: Nothing is posted yet, and the serial number is new.
         Ok(Self {
-            qp: QueuePair::new(pd, cq, depth, waker)?,
+            qp: qp.clone(),
             id: (u64::from(tag) << TAG_SHIFT) | serial,
-            slots: InFlight(slots),
+            slots: ManuallyDrop::new(slots),
             oldest: 0,
             sends: 0,
             receives: 0,
@@ -124,32 +107,30 @@ impl<T> WorkQueues<T> {
         })
     }
 
-    /// The queue pair.
-    pub(crate) fn qp(&self) -> &Shared<QueuePair> {
-        &self.qp
-    }
-
     /// Whether every request has completed.
     pub(crate) fn is_idle(&self) -> bool {
         self.sends == 0 && self.receives == 0
     }
 
-    /// The contexts of the sends in flight, in no order.
-    pub(crate) fn in_flight(&self) -> impl Iterator<Item = &T> {
-        self.slots.0.iter().flatten().map(|slot| &slot.context)
+    /// The sources of the writes in flight, in no order.
+    pub(crate) fn sources(&self) -> impl Iterator<Item = &W> {
+        self.slots.iter().filter_map(|slot| match slot {
+            Some(Completed::Write(source)) => Some(source),
+            _ => None,
+        })
     }
 
     /// The slot that is `distance` after the oldest, which must be at most a full turn.
     #[inline]
     fn position(&self, distance: usize) -> usize {
         let position = self.oldest + distance;
-        position.checked_sub(self.slots.0.len()).unwrap_or(position)
+        position.checked_sub(self.slots.len()).unwrap_or(position)
     }
 
     #[inline]
-    fn replace(&mut self, distance: usize, slot: Option<Slot<T>>) -> Option<Slot<T>> {
+    fn replace(&mut self, distance: usize, slot: Option<Completed<W>>) -> Option<Completed<W>> {
         let position = self.position(distance);
-        mem::replace(self.slots.0.get_mut(position)?, slot)
+        mem::replace(self.slots.get_mut(position)?, slot)
     }
 
     #[inline]
@@ -169,12 +150,14 @@ impl<T> WorkQueues<T> {
 
     /// Posts up to [`WRITE_CHAIN`] writes as one chain, and takes no more than there is room for.
     ///
-    /// Returns how many were posted. On an error, those that were taken after them are dropped.
+    /// Returns how many the driver accepted, and drops any others. `EINVAL` for no write at all.
+    /// `posted` sees the source and the immediate data of each that was accepted.
     #[inline]
     pub(crate) fn post_writes(
         &mut self,
-        writes: impl Iterator<Item = Write<T>>,
-    ) -> (usize, Result) {
+        writes: impl Iterator<Item = RdmaWrite<W>>,
+        mut posted: impl FnMut(&W, u32),
+    ) -> Result<usize> {
         #[repr(C)]
         struct Link {
             request: bindings::ib_rdma_wr,
@@ -183,14 +166,14 @@ impl<T> WorkQueues<T> {
 
         let mut chain = [const { MaybeUninit::<Link>::uninit() }; WRITE_CHAIN];
         let first = chain.as_mut_ptr().cast::<Link>();
-        let room = (self.slots.0.len() - self.sends).min(WRITE_CHAIN);
-        let (mut count, mut result) = (0, Ok(()));
+        let room = (self.slots.len() - self.sends).min(WRITE_CHAIN);
+        let mut count = 0;
         for write in writes.take(room) {
             // Another domain's key could name anything here, even the one for all of memory.
-            if !Shared::ptr_eq(write.source.pd(), self.qp.raw().pd()) {
-                result = Err(EINVAL);
+            let is_ours = |region: &&Region| Shared::ptr_eq(region.pd(), self.qp.raw.pd());
+            let Some(region) = write.source.region().filter(is_ours) else {
                 break;
-            }
+            };
             // SAFETY: `count` is below `room`, so the link and the one before it are in `chain`.
             unsafe {
                 let link = first.add(count);
@@ -208,22 +191,18 @@ impl<T> WorkQueues<T> {
                     segment: bindings::ib_sge {
                         addr: write.local_address,
                         length: write.len,
-                        lkey: write.source.local_key(),
+                        lkey: region.local_key(),
                     },
                 });
                 if count > 0 {
                     (*link.sub(1)).request.wr.next = link.cast();
                 }
             }
-            let slot = Slot {
-                _source: Some(write.source),
-                context: write.context,
-            };
-            self.replace(self.sends + count, Some(slot));
+            self.replace(self.sends + count, Some(Completed::Write(write.source)));
             count += 1;
         }
         if count == 0 {
-            return (0, result);
+            return Err(if room == 0 { ENOMEM } else { EINVAL });
         }
 
         // A driver that refuses the whole chain need not say where it stopped.
@@ -231,22 +210,31 @@ impl<T> WorkQueues<T> {
         // SAFETY: The chain is well formed. The device checks each range against its region,
         // which a slot holds until the completion.
         let status =
-            unsafe { bindings::ib_post_send(self.qp.raw().as_raw(), first.cast(), &mut refused) };
-        let mut posted = count;
-        if status != 0 {
-            posted =
-                ((refused as usize).wrapping_sub(first as usize) / size_of::<Link>()).min(count);
-            (posted..count).for_each(|unposted| drop(self.replace(self.sends + unposted, None)));
-            result = Err(Error::from_errno(status));
+            unsafe { bindings::ib_post_send(self.qp.raw.as_raw(), first.cast(), &mut refused) };
+        let accepted = match status {
+            0 => count,
+            _ => count.min((refused as usize).wrapping_sub(first as usize) / size_of::<Link>()),
+        };
+        (accepted..count).for_each(|unposted| drop(self.replace(self.sends + unposted, None)));
+        for index in 0..accepted {
+            // SAFETY: The link has been written above, with this member of the union.
+            let immediate = u32::from_be(unsafe { (*first.add(index)).request.wr.ex.imm_data });
+            if let Some(Some(Completed::Write(source))) = self.slots.get(self.position(self.sends))
+            {
+                posted(source, immediate);
+            }
+            // INVARIANT: Exactly the accepted writes have kept their slots.
+            self.sends += 1;
         }
-        // INVARIANT: Exactly the posted writes have kept their slots.
-        self.sends += posted;
-        (posted, result)
+        match accepted {
+            0 => Err(Error::from_errno(status)),
+            _ => Ok(accepted),
+        }
     }
 
     /// Posts a send of no bytes, with or without immediate data in host order.
-    pub(crate) fn post_empty_send(&mut self, immediate: Option<u32>, context: T) -> Result {
-        if self.sends == self.slots.0.len() {
+    pub(crate) fn post_empty_send(&mut self, immediate: Option<u32>) -> Result {
+        if self.sends == self.slots.len() {
             return Err(ENOMEM);
         }
         let request = match immediate {
@@ -255,12 +243,9 @@ impl<T> WorkQueues<T> {
         };
         // SAFETY: The request is well formed, and names no memory.
         to_result(unsafe {
-            bindings::ib_post_send(self.qp.raw().as_raw(), &request, ptr::null_mut())
+            bindings::ib_post_send(self.qp.raw.as_raw(), &request, ptr::null_mut())
         })?;
-        let slot = Slot {
-            _source: None,
-            context,
-        };
+        let slot = immediate.map_or(Completed::EmptySend, |_| Completed::EmptySendWithImmediate);
         // INVARIANT: It is the newest send.
         self.replace(self.sends, Some(slot));
         self.sends += 1;
@@ -296,7 +281,7 @@ impl<T> WorkQueues<T> {
             let mut refused = first;
             // SAFETY: The chain is well formed, and names no memory.
             let status =
-                unsafe { bindings::ib_post_recv(self.qp.raw().as_raw(), first, &mut refused) };
+                unsafe { bindings::ib_post_recv(self.qp.raw.as_raw(), first, &mut refused) };
             if status != 0 {
                 let bytes = (refused as usize).wrapping_sub(first as usize);
                 self.receives += (bytes / size_of::<bindings::ib_recv_wr>()).min(len) as u32;
@@ -310,7 +295,7 @@ impl<T> WorkQueues<T> {
 
     /// Retires the request that `completion` is for. `None` if it is another queue pair's.
     #[inline]
-    pub(crate) fn retire(&mut self, completion: &mut WorkCompletion) -> Option<Request<T>> {
+    pub(crate) fn retire(&mut self, completion: &mut WorkCompletion) -> Option<Completed<W>> {
         let id = completion.id();
         if id & !RECEIVE != self.id {
             return None;
@@ -319,30 +304,22 @@ impl<T> WorkQueues<T> {
         completion.set_id(SPENT);
         if id & RECEIVE != 0 {
             self.receives = self.receives.checked_sub(1)?;
-            return Some(Request::Receive);
+            return Some(Completed::Receive);
         }
         let slot = self.replace(0, None)?;
         // INVARIANT: The device has finished with the oldest send.
         self.oldest = self.position(1);
         self.sends -= 1;
-        Some(Request::Send(slot.context))
+        Some(slot)
     }
 
-    /// Destroys the queue pair, and returns the contexts of sends that never completed. Sleeps.
-    ///
-    /// If something else still refers to the queue pair, they are leaked instead.
-    pub(crate) fn destroy(self) -> impl Iterator<Item = T> {
-        let Self {
-            qp,
-            mut slots,
-            oldest,
-            ..
-        } = self;
-        let mut stopped = KVVec::new();
-        if Shared::release(qp) {
-            mem::swap(&mut stopped, &mut slots.0);
-            stopped.rotate_left(oldest);
+    /// Lets go of the queue pair. If that has destroyed it, returns the sends that never completed.
+    pub(super) fn into_unfinished(self) -> impl Iterator<Item = Completed<W>> {
+        let mut unfinished = VVec::new();
+        if Shared::release(self.qp) {
+            unfinished = ManuallyDrop::into_inner(self.slots);
+            unfinished.rotate_left(self.oldest);
         }
-        stopped.into_iter().flatten().map(|slot| slot.context)
+        unfinished.into_iter().flatten()
     }
 }

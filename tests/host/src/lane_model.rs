@@ -14,10 +14,11 @@ mod reference;
 
 use stateright::{Model, Property};
 
-use crate::machine::{Action, Event, Machine, State};
+use crate::events::{Action, Condition, Event, State};
+use crate::machine::Machine;
 use crate::wire::Role;
 use cm::{Channel, Kind, Message};
-use end::{Brain, End, Surroundings};
+use end::{End, Implementation, Surroundings};
 
 const BARRIER: &str = "a count rises only after the old QPs have drained";
 const RESOURCES: &str = "every resource is held when used, and released once";
@@ -25,7 +26,11 @@ const NOT_STUCK: &str = "the pair ends up connected, or failed at both ends";
 const BOUNDED: &str = "every recovery runs under the deadline";
 const SURVIVES: &str = "no lane fails without a fatal cause";
 const SETTLES: &str = "retrying stops once the faults do";
+const SLOW_READER: &str = "no deadline runs out because a rank reads slowly";
 const RECOVERED: &str = "both counts reach 2";
+
+const QP_FAILED: Event = Event::Met(Condition::QpFailed);
+const RELEASED: Event = Event::Met(Condition::Released);
 
 const ROLES: [Role; 2] = [Role::Client, Role::Server];
 
@@ -47,7 +52,9 @@ enum Fault {
     CmReject,
     /// A port goes down or comes up.
     PortChange,
-    /// A close, a fatal event, an invalid REP or an early deadline.
+    /// A rank has events of a QP that is being flushed held back, and reads slowly or not at all.
+    Reader,
+    /// A close, a fatal event, an invalid REP, a flush that never ends or an early deadline.
     Fatal,
 }
 
@@ -69,18 +76,34 @@ struct LaneModel {
     starts_connected: bool,
     timers: bool,
     stepper: Stepper,
+    /// Whether the deadline goes on while events are held, as it must not.
+    deadline_ignores_readers: bool,
 }
 
 /// In order of length.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum Timer {
     Delay,
+    /// A port that went down comes back.
+    PortReturns,
     Resend,
     /// A write or heartbeat to a dead QP runs out of retries.
     Heartbeat,
+    /// The sends of a closing lane have had their time.
+    Finish,
     RepUnanswered,
+    Stall,
     ReqUnanswered,
     Deadline,
+    /// A slow rank has read enough.
+    ReaderCatchesUp,
+}
+
+/// A rank for which events of a flushed QP are held.
+#[derive(Clone, Copy, Debug, PartialEq, Hash)]
+enum Reader {
+    Slow,
+    Stopped,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -96,6 +119,7 @@ enum Move {
     /// The work item learns that the pending REQ was withdrawn.
     TakeWithdrawal,
     TakeRepAsInvalid,
+    FlushWithEventsHeld(Role, Reader),
     Feed(Role, Event),
     Fire(Role, Timer),
 }
@@ -123,6 +147,7 @@ struct Verdict {
     /// Something happened that a lane is not expected to survive.
     doomed: bool,
     barrier_broken: bool,
+    reader_blamed: bool,
     misuse: Option<&'static str>,
 }
 
@@ -147,9 +172,8 @@ impl Pair {
     /// Returns what can happen without time passing.
     fn prompt_moves(&self) -> Vec<Move> {
         let mut moves: Vec<_> = self.channel.iter().map(Move::Deliver).collect();
-        for end in self.ends() {
-            end.prompt_moves(&mut moves);
-        }
+        self.client.prompt_moves(&self.server, &mut moves);
+        self.server.prompt_moves(&self.client, &mut moves);
         moves
     }
 
@@ -208,7 +232,16 @@ impl LaneModel {
         for role in ROLES {
             let end = pair.end(role);
             if end.qp_can_fail() {
-                offer(Fault::QpFailure, Move::Feed(role, Event::QpFailed));
+                offer(Fault::QpFailure, Move::Feed(role, QP_FAILED));
+            }
+            if end.is_flushing() {
+                let timeout = Event::Expired(crate::events::Timer::Flush);
+                offer(Fault::Fatal, Move::Feed(role, timeout));
+            }
+            for reader in [Reader::Slow, Reader::Stopped] {
+                if end.is_flushing() && end.can_hold_events() {
+                    offer(Fault::Reader, Move::FlushWithEventsHeld(role, reader));
+                }
             }
             if end.is_looking_up() {
                 offer(Fault::LookupFailure, Move::Feed(role, Event::LookupFailed));
@@ -216,7 +249,7 @@ impl LaneModel {
             offer(Fault::PortChange, Move::Feed(role, Event::PortDown));
             offer(Fault::PortChange, Move::Feed(role, Event::PortUp));
             offer(Fault::Fatal, Move::Feed(role, Event::Fatal));
-            offer(Fault::Fatal, Move::Feed(role, Event::Close));
+            offer(Fault::Fatal, Move::Feed(role, RELEASED));
         }
         if pair.client.cm.next_event() == Some(Event::Rep { valid: true }) {
             offer(Fault::Fatal, Move::TakeRepAsInvalid);
@@ -234,7 +267,13 @@ impl Model for LaneModel {
     type Action = Step;
 
     fn init_states(&self) -> Vec<Pair> {
-        let end = |role, node| End::new(role, Brain::new(role, node));
+        let end = |role, node| {
+            End::new(
+                role,
+                Implementation::new(role, node),
+                self.deadline_ignores_readers,
+            )
+        };
         let mut pair = Pair {
             client: end(Role::Client, self.client),
             server: end(Role::Server, self.server),
@@ -282,6 +321,7 @@ impl Model for LaneModel {
             | Move::Lose(message)
             | Move::RejectAsStale(message) => message.to,
             Move::TakeCmEvent(role) | Move::Feed(role, _) | Move::Fire(role, _) => role,
+            Move::FlushWithEventsHeld(role, _) => role,
             Move::TakeReq | Move::TakeWithdrawal => Role::Server,
             Move::TakeRepAsInvalid => Role::Client,
         };
@@ -293,6 +333,7 @@ impl Model for LaneModel {
             peer,
             channel: &mut next.channel,
             verdict: &mut next.verdict,
+            is_fault: step.is_fault,
             failing: step.failing,
             stepper: self.stepper,
         };
@@ -329,6 +370,7 @@ impl Model for LaneModel {
             Property::<Self>::always(SURVIVES, |_, pair| {
                 pair.verdict.doomed || pair.ends().all(|end| end.state() != State::Error)
             }),
+            Property::<Self>::always(SLOW_READER, |_, pair| !pair.verdict.reader_blamed),
             Property::<Self>::always(SETTLES, |model, pair| {
                 pair.ends().all(|end| end.qps_made < model.attempt_limit())
             }),

@@ -11,6 +11,8 @@
 mod credits;
 #[path = "../../../rv_ring/cursor.rs"]
 mod cursor;
+#[path = "../../../rv_conn/events.rs"]
+mod events;
 #[path = "../../../rv_conn/machine.rs"]
 mod machine;
 #[path = "../../../rv_conn/wire.rs"]

@@ -3,41 +3,31 @@
 //! Tables of what one lane state machine does, event by event.
 
 use std::collections::HashSet;
+use std::mem::discriminant;
 
-use crate::machine::Action::{self, *};
-use crate::machine::Event::{self, *};
-use crate::machine::{Machine, State};
+use crate::events::Action::{self, *};
+use crate::events::Event::{self, *};
+use crate::events::{Condition, State, Timer};
+use crate::machine::Machine;
 use crate::wire::{DreqReason, RejReason, Role};
 
-const PATIENT_LOOKUP: Action = StartLookup { timeout_ms: 10_000 };
-const HURRIED_LOOKUP: Action = StartLookup { timeout_ms: 1_000 };
+const FIRST_LOOKUP: Action = StartLookup { timeout_ms: 10_000 };
+const RETRY_LOOKUP: Action = StartLookup { timeout_ms: 1_000 };
 const GOOD_REP: Event = Rep { valid: true };
 const RETRY_REJ: Event = Rej { recoverable: true };
 const FINAL_REJ: Event = Rej { recoverable: false };
 const RETRY_DREQ: Event = Dreq { recoverable: true };
 const FINAL_DREQ: Event = Dreq { recoverable: false };
+const QP_FAILED: Event = Met(Condition::QpFailed);
+const CAN_SEND: Event = Met(Condition::PortCanSend);
+const FLUSHED: Event = Met(Condition::Flushed { events_held: false });
+const FLUSHED_BUT_HELD: Event = Met(Condition::Flushed { events_held: true });
+const IN_RINGS: Event = Met(Condition::EventsInRings);
+const SENDS_ENDED: Event = Met(Condition::SendsEnded);
+const RELEASED: Event = Met(Condition::Released);
+const RETRY_QP_ERROR: Action = SendDreq(DreqReason::QpError, true);
 
-fn dreq(reason: DreqReason, recoverable: bool) -> Action {
-    SendDreq {
-        reason,
-        recoverable,
-    }
-}
-
-fn rej(reason: RejReason, recoverable: bool) -> Action {
-    SendRej {
-        reason,
-        recoverable,
-    }
-}
-
-fn reject(reason: RejReason, recoverable: bool) -> Action {
-    RejectReq {
-        reason,
-        recoverable,
-    }
-}
-
+#[derive(Clone)]
 struct Lane(Machine);
 
 impl Lane {
@@ -59,45 +49,58 @@ impl Lane {
         })
     }
 
+    /// The actions of the step before have succeeded, unless this says that one has not.
+    fn step(&mut self, event: Event) -> Vec<Action> {
+        if !matches!(event, Failed(_)) {
+            self.0.commit();
+        }
+        self.0.step(event).iter().collect()
+    }
+
     fn after(mut self, events: &[Event]) -> Self {
         for event in events {
-            let _ = self.0.step(*event);
+            self.step(*event);
         }
         self
     }
 
     #[track_caller]
     fn on(mut self, event: Event, actions: &[Action], next: State) -> Self {
-        assert_eq!(Vec::from_iter(self.0.step(event)), actions);
+        assert_eq!(self.step(event), actions);
         assert_eq!(self.0.state(), next);
+        self
+    }
+
+    #[track_caller]
+    fn runs(self, timers: &[Timer]) -> Self {
+        let mut machine = self.0.clone();
+        machine.commit();
+        let running = Timer::ALL.into_iter().filter(|timer| machine.runs(*timer));
+        assert_eq!(Vec::from_iter(running), timers);
         self
     }
 }
 
 #[test]
 fn a_client_connects_and_recovers_without_a_delay() {
-    let qp_error = dreq(DreqReason::QpError, true);
-    let renew = [DestroyId, DestroyQp, CreateQp, HURRIED_LOOKUP];
+    let renew = [DestroyId, DestroyQp, CreateQp, RETRY_LOOKUP];
     Lane::new(Role::Client, true)
-        .on(Connect, &[PATIENT_LOOKUP], State::Resolving)
+        .on(Connect, &[FIRST_LOOKUP], State::Resolving)
         .on(Connect, &[], State::Resolving)
         .on(Resolved, &[SendReq], State::Connecting)
+        .runs(&[])
         .on(GOOD_REP, &[AcceptRep, Open], State::Connected)
-        .on(
-            QpFailed,
-            &[qp_error, Drain, ArmDeadline],
-            State::Disconnecting,
-        )
-        .on(QpFailed, &[], State::Disconnecting)
-        .on(Drained, &renew, State::Resolving)
+        .on(QP_FAILED, &[Flush], State::Disconnecting)
+        .on(CAN_SEND, &[RETRY_QP_ERROR], State::Disconnecting)
+        .runs(&[Timer::Deadline, Timer::Flush])
+        .on(QP_FAILED, &[], State::Disconnecting)
+        .on(FLUSHED, &renew, State::Resolving)
         .on(Resolved, &[SendReq], State::Connecting)
-        .on(
-            GOOD_REP,
-            &[AcceptRep, CancelDeadline, Open],
-            State::Connected,
-        )
-        .on(RETRY_REJ, &[Drain, ArmDeadline], State::Disconnecting)
-        .on(Drained, &renew, State::Resolving);
+        .runs(&[Timer::Deadline])
+        .on(GOOD_REP, &[AcceptRep, Open], State::Connected)
+        .runs(&[Timer::Heartbeat])
+        .on(RETRY_REJ, &[Flush], State::Disconnecting)
+        .on(FLUSHED, &renew, State::Resolving);
 }
 
 #[test]
@@ -107,187 +110,247 @@ fn a_server_connects_and_recovers() {
         .on(Req, &[AcceptReq], State::Connecting)
         .on(Rtu, &[ReadyToSend, Open], State::Connected)
         .on(Rtu, &[], State::Connected)
-        .on(
-            RETRY_DREQ,
-            &[SendDrep, Drain, ArmDeadline],
-            State::Disconnecting,
-        )
-        .on(Drained, &[DestroyId, DestroyQp, CreateQp], State::Waiting)
+        .on(RETRY_DREQ, &[SendDrep, Flush], State::Disconnecting)
+        .on(FLUSHED, &[DestroyId, DestroyQp, CreateQp], State::Waiting)
+        .runs(&[Timer::Deadline])
         .on(Req, &[AcceptReq], State::Connecting)
-        .on(Rtu, &[ReadyToSend, CancelDeadline, Open], State::Connected);
+        .on(Rtu, &[ReadyToSend, Open], State::Connected)
+        .runs(&[Timer::Heartbeat]);
 }
+
+const RENEW_AND_ACCEPT: &[Action] = &[DestroyId, DestroyQp, CreateQp, AcceptReq];
 
 #[test]
 fn a_req_for_a_connected_lane_is_held_until_it_has_drained() {
-    let leave = [dreq(DreqReason::QpError, true), Drain, ArmDeadline];
     Lane::connected(Role::Server, true)
-        .on(Req, &leave, State::Disconnecting)
+        .on(Req, &[Flush], State::Disconnecting)
+        .on(CAN_SEND, &[RETRY_QP_ERROR], State::Disconnecting)
         .on(ReqWithdrawn, &[DropReq], State::Disconnecting)
         .on(Req, &[], State::Disconnecting)
-        .on(
-            Drained,
-            &[DestroyId, DestroyQp, CreateQp, AcceptReq],
-            State::Connecting,
-        );
+        .on(FLUSHED, RENEW_AND_ACCEPT, State::Connecting);
+}
+
+#[test]
+fn a_dreq_and_its_id_wait_for_the_port() {
+    let waiting = Lane::connected(Role::Server, true)
+        .on(PortDown, &[Flush], State::Disconnecting)
+        .on(FLUSHED, &[], State::Disconnecting)
+        .runs(&[Timer::Deadline, Timer::PortRecheck]);
+    let sent = [RETRY_QP_ERROR, DestroyId, DestroyQp, CreateQp];
+    waiting.clone().on(CAN_SEND, &sent, State::Waiting);
+    let answered = [SendDrep, DestroyId, DestroyQp, CreateQp];
+    waiting.on(RETRY_DREQ, &answered, State::Waiting);
+}
+
+#[test]
+fn the_barrier_waits_for_a_reader_with_no_deadline_but_cuts_off_one_that_stalls() {
+    let cut_off = [CutOffStalledReaders { at_barrier: true }];
+    Lane::connected(Role::Server, true)
+        .after(&[RETRY_DREQ, Req])
+        .on(FLUSHED_BUT_HELD, &[], State::Disconnecting)
+        .runs(&[Timer::Stall])
+        .on(Expired(Timer::Stall), &cut_off, State::Disconnecting)
+        .runs(&[Timer::StallRecheck])
+        .on(Expired(Timer::StallRecheck), &cut_off, State::Disconnecting)
+        .on(IN_RINGS, RENEW_AND_ACCEPT, State::Connecting)
+        .runs(&[Timer::Deadline]);
+}
+
+#[test]
+fn an_overloaded_lane_cuts_off_a_reader_that_stalls() {
+    let cut_off = [CutOffStalledReaders { at_barrier: false }];
+    Lane::connected(Role::Server, true)
+        .on(Met(Condition::Overloaded(true)), &[], State::Connected)
+        .on(Expired(Timer::Stall), &cut_off, State::Connected)
+        .on(Met(Condition::Overloaded(false)), &[], State::Connected)
+        .runs(&[Timer::Heartbeat]);
+}
+
+#[test]
+fn a_flush_that_never_ends_fails_the_lane() {
+    Lane::connected(Role::Server, true)
+        .after(&[RETRY_DREQ])
+        .on(Expired(Timer::Flush), &[DestroyId, DestroyQp], State::Error)
+        .runs(&[]);
 }
 
 #[test]
 fn a_handshake_is_left_to_the_cm_to_end() {
     let holding = || Lane::connecting(Role::Server, true).on(Req, &[], State::Connecting);
-    let try_again = reject(RejReason::Reconnecting, true);
+    let try_again = RejectReq(RejReason::Reconnecting, true);
     holding().on(Rtu, &[try_again, ReadyToSend, Open], State::Connected);
-    holding()
-        .on(Unanswered, &[Drain, ArmDeadline], State::Disconnecting)
-        .on(
-            Drained,
-            &[DestroyId, DestroyQp, CreateQp, AcceptReq],
-            State::Connecting,
-        );
+    holding().on(Unanswered, &[Flush], State::Disconnecting).on(
+        FLUSHED,
+        RENEW_AND_ACCEPT,
+        State::Connecting,
+    );
 
-    let spoiled = |role| {
+    let failed = |role| {
         Lane::connecting(role, true)
             .on(PortDown, &[], State::Connecting)
-            .on(QpFailed, &[], State::Connecting)
+            .on(QP_FAILED, &[], State::Connecting)
     };
-    let leave = [dreq(DreqReason::QpError, true), Drain, ArmDeadline];
-    spoiled(Role::Server).on(Rtu, &leave, State::Disconnecting);
-    let leave = [rej(RejReason::LocalFailure, true), Drain, ArmDeadline];
-    spoiled(Role::Client).on(GOOD_REP, &leave, State::Disconnecting);
+    failed(Role::Server)
+        .on(Rtu, &[Flush], State::Disconnecting)
+        .on(CAN_SEND, &[RETRY_QP_ERROR], State::Disconnecting);
+    let leave = [SendRej(RejReason::LocalFailure, true), Flush];
+    failed(Role::Client).on(GOOD_REP, &leave, State::Disconnecting);
 }
 
 #[test]
 fn the_back_off_grows_to_its_bound_and_a_port_cuts_it_short() {
-    let mut lane = Lane::connected(Role::Client, true).after(&[PortDown, Drained]);
+    let mut lane = Lane::connected(Role::Client, true).after(&[PortDown, CAN_SEND, FLUSHED]);
     for ms in [4, 16, 64, 250, 500, 500, 500] {
         lane = lane
-            .on(Failed(HURRIED_LOOKUP), &[ArmDelay { ms }], State::Delay)
-            .on(DelayOver, &[HURRIED_LOOKUP], State::Resolving);
+            .on(Failed(RETRY_LOOKUP), &[], State::Delay { ms })
+            .runs(&[Timer::Deadline, Timer::Delay])
+            .on(Expired(Timer::Delay), &[RETRY_LOOKUP], State::Resolving);
     }
-    lane.on(LookupFailed, &[ArmDelay { ms: 500 }], State::Delay)
-        .on(PortUp, &[CancelDelay, HURRIED_LOOKUP], State::Resolving)
-        .on(Failed(HURRIED_LOOKUP), &[ArmDelay { ms: 4 }], State::Delay)
-        .on(Deadline, &[CancelDelay, Drain], State::Error)
-        .on(Drained, &[DestroyQp], State::Error);
+    lane.on(LookupFailed, &[], State::Delay { ms: 500 })
+        .on(PortUp, &[RETRY_LOOKUP], State::Resolving)
+        .on(Failed(RETRY_LOOKUP), &[], State::Delay { ms: 4 })
+        .on(Expired(Timer::Deadline), &[Flush], State::Error)
+        .on(FLUSHED, &[DestroyQp], State::Error)
+        .runs(&[]);
 }
 
 #[test]
 fn a_first_connection_retries_what_was_lost_but_not_a_bad_path() {
     for event in [Unanswered, RETRY_REJ] {
-        Lane::connecting(Role::Client, true).on(event, &[Drain, ArmDeadline], State::Disconnecting);
+        Lane::connecting(Role::Client, true)
+            .on(event, &[Flush], State::Disconnecting)
+            .runs(&[Timer::Deadline, Timer::Flush]);
     }
     let resolving = || Lane::new(Role::Client, true).after(&[Connect]);
-    resolving().on(
-        LookupFailed,
-        &[ArmDeadline, HURRIED_LOOKUP],
-        State::Resolving,
-    );
-    resolving().on(Failed(PATIENT_LOOKUP), &[Drain], State::Error);
-    Lane::connecting(Role::Client, true).on(Failed(SendReq), &[Drain], State::Error);
+    resolving()
+        .on(LookupFailed, &[RETRY_LOOKUP], State::Resolving)
+        .runs(&[Timer::Deadline]);
+    resolving().on(Failed(FIRST_LOOKUP), &[Flush], State::Error);
+    Lane::connecting(Role::Client, true).on(Failed(SendReq), &[Flush], State::Error);
 }
 
 #[test]
 fn without_recovery_a_lookup_has_six_tries() {
     let mut lane = Lane::new(Role::Client, false).after(&[Connect]);
     for _ in 0..5 {
-        lane = lane.on(LookupFailed, &[PATIENT_LOOKUP], State::Resolving);
+        lane = lane.on(LookupFailed, &[FIRST_LOOKUP], State::Resolving);
     }
-    lane.on(LookupFailed, &[Drain], State::Error);
+    lane.on(LookupFailed, &[Flush], State::Error);
 }
 
 #[test]
-fn a_failed_last_step_does_not_count_as_connected() {
-    for (role, action, farewell) in [
-        (Role::Client, AcceptRep, rej(RejReason::LocalFailure, true)),
-        (Role::Server, ReadyToSend, dreq(DreqReason::BadRtu, true)),
-    ] {
-        let leave = [farewell, Drain, ArmDeadline];
-        let lane = Lane::connected(role, true).on(Failed(action), &leave, State::Disconnecting);
-        assert!(!lane.0.was_connected());
-        assert!(Lane::connected(role, true).0.was_connected());
-        assert!(Lane::connected(role, true)
-            .after(&[Fatal])
-            .0
-            .was_connected());
-    }
+fn a_failed_last_step_does_not_restart_the_deadline() {
+    let rej = SendRej(RejReason::LocalFailure, true);
+    let client =
+        Lane::connected(Role::Client, true).after(&[RETRY_DREQ, FLUSHED, Resolved, GOOD_REP]);
+    assert!(client.0.runs(Timer::Deadline));
+    client.on(Failed(AcceptRep), &[rej, Flush], State::Disconnecting);
+    Lane::connected(Role::Server, true)
+        .on(Failed(ReadyToSend), &[Flush], State::Disconnecting)
+        .on(
+            CAN_SEND,
+            &[SendDreq(DreqReason::BadRtu, true)],
+            State::Disconnecting,
+        );
 }
 
 #[test]
 fn a_failed_lane_drains_and_lets_go_of_everything() {
-    let cq_error = dreq(DreqReason::CqError, false);
-    let qp_error = dreq(DreqReason::QpError, false);
-    let table: [(bool, Event, &[Action]); 6] = [
-        (true, FINAL_REJ, &[DestroyId, Drain]),
-        (true, FINAL_DREQ, &[SendDrep, DestroyId, Drain]),
-        (true, Fatal, &[cq_error, DestroyId, Drain]),
-        (false, RETRY_DREQ, &[SendDrep, DestroyId, Drain]),
-        (false, QpFailed, &[qp_error, DestroyId, Drain]),
-        (false, PortDown, &[qp_error, DestroyId, Drain]),
+    let cq_error = SendDreq(DreqReason::CqError, false);
+    let qp_error = SendDreq(DreqReason::QpError, false);
+    let table: [(bool, Event, &[Action]); 7] = [
+        (true, FINAL_REJ, &[DestroyId, Flush]),
+        (true, FINAL_DREQ, &[SendDrep, DestroyId, Flush]),
+        (true, Fatal, &[cq_error, DestroyId, Flush]),
+        (
+            true,
+            Met(Condition::CqFailed),
+            &[cq_error, DestroyId, Flush],
+        ),
+        (false, RETRY_DREQ, &[SendDrep, DestroyId, Flush]),
+        (false, QP_FAILED, &[qp_error, DestroyId, Flush]),
+        (false, PortDown, &[qp_error, DestroyId, Flush]),
     ];
     for (recovery, event, actions) in table {
         Lane::connected(Role::Server, recovery)
             .on(event, actions, State::Error)
-            .on(Req, &[reject(RejReason::LaneFailed, false)], State::Error)
-            .on(Drained, &[DestroyQp], State::Error)
-            .on(Close, &[], State::Closed);
+            .on(
+                Req,
+                &[RejectReq(RejReason::LaneFailed, false)],
+                State::Error,
+            )
+            .on(FLUSHED_BUT_HELD, &[DestroyQp], State::Error)
+            .on(RELEASED, &[], State::Closed);
     }
 }
 
 #[test]
 fn an_invalid_rep_is_final() {
-    let actions = [rej(RejReason::InvalidRep, false), DestroyId, Drain];
+    let actions = [SendRej(RejReason::InvalidRep, false), DestroyId, Flush];
     Lane::connecting(Role::Client, true).on(Rep { valid: false }, &actions, State::Error);
 }
 
 #[test]
 fn a_lane_that_gets_no_new_qp_rejects_the_held_req() {
-    let actions = [reject(RejReason::LaneFailed, false), CancelDeadline];
     Lane::connected(Role::Server, true)
-        .after(&[Req, Drained])
-        .on(Failed(CreateQp), &actions, State::Error);
+        .after(&[Req, CAN_SEND, FLUSHED])
+        .on(
+            Failed(CreateQp),
+            &[RejectReq(RejReason::LaneFailed, false)],
+            State::Error,
+        )
+        .runs(&[]);
 }
 
 #[test]
 fn an_unwanted_req_disturbs_nothing() {
-    let not_server = reject(RejReason::NotServer, false);
+    let not_server = RejectReq(RejReason::NotServer, false);
     Lane::connected(Role::Client, true).on(Req, &[not_server], State::Connected);
-    let cannot = reject(RejReason::LocalFailure, false);
+    let cannot = RejectReq(RejReason::LocalFailure, false);
     Lane::connected(Role::Server, false).on(Req, &[cannot], State::Connected);
 }
 
 #[test]
-fn a_close_leaves_the_dreq_to_the_cm() {
-    Lane::connected(Role::Server, true)
-        .on(Close, &[DestroyId, Drain], State::Closing)
-        .on(Drained, &[DestroyQp], State::Closed)
-        .on(Req, &[reject(RejReason::NoLane, false)], State::Closed);
+fn a_close_gives_sends_some_time() {
+    for end in [SENDS_ENDED, Expired(Timer::Finish), QP_FAILED, Fatal] {
+        Lane::connected(Role::Server, true)
+            .on(RELEASED, &[], State::Closing)
+            .runs(&[Timer::Finish])
+            .on(end, &[DestroyId, Flush], State::Closing)
+            .on(FLUSHED, &[DestroyQp], State::Closed)
+            .on(Req, &[RejectReq(RejReason::NoLane, false)], State::Closed);
+    }
 }
 
 /// Goes beyond the executor's contract: any event but `Failed`, in any state.
 #[test]
 fn whatever_came_before_a_list_has_room_and_a_close_completes() {
     #[rustfmt::skip]
-    let events = [
+    let mut events = vec![
         Connect, Resolved, LookupFailed, Req, ReqWithdrawn, GOOD_REP, Rep { valid: false }, Rtu,
-        Unanswered, RETRY_REJ, FINAL_REJ, RETRY_DREQ, FINAL_DREQ, QpFailed, Fatal, PortDown, PortUp,
-        Drained, DelayOver, Deadline, Close,
+        Unanswered, RETRY_REJ, FINAL_REJ, RETRY_DREQ, FINAL_DREQ, Fatal, PortDown, PortUp,
     ];
+    events.extend(Condition::ALL.map(Met));
+    events.extend(Timer::ALL.map(Expired));
     let mut unvisited: Vec<_> = [Role::Client, Role::Server]
         .into_iter()
-        .flat_map(|role| [false, true].map(|recovery| Machine::new(role, recovery)))
+        .flat_map(|role| [false, true].map(|recovery| Lane::new(role, recovery)))
         .collect();
     let mut seen = HashSet::new();
-    while let Some(machine) = unvisited.pop() {
-        if !seen.insert(machine.clone()) {
+    while let Some(lane) = unvisited.pop() {
+        if !seen.insert(lane.0.clone()) {
             continue;
         }
-        let closed = Lane(machine.clone()).after(&[Close, Drained]);
-        assert_eq!(closed.0.state(), State::Closed, "{machine:?}");
-        for event in events {
-            let mut next = machine.clone();
-            assert!(next.step(event).into_iter().count() < 8, "{machine:?}");
+        // Timers alone end it, whatever the peer and the driver do.
+        let timeouts = [RELEASED, Expired(Timer::Finish), Expired(Timer::Flush)];
+        let closed = lane.clone().after(&timeouts);
+        assert_eq!(closed.0.state(), State::Closed, "{:?}", lane.0);
+        for event in &events {
+            let mut next = lane.clone();
+            assert!(next.step(*event).len() < 8, "{:?}", lane.0);
             unvisited.push(next);
         }
     }
-    let states: HashSet<_> = seen.iter().map(Machine::state).collect();
+    let states: HashSet<_> = seen.iter().map(|m| discriminant(&m.state())).collect();
     assert_eq!(states.len(), 10);
 }

@@ -95,21 +95,21 @@ fn cm_parameters_are_the_captured_ones_but_for_the_retry_count() {
 #[test]
 fn the_sender_of_the_captured_req_is_the_client() {
     let mad = &captured("REQ")[0];
-    let sender = mad[80..96].try_into().unwrap();
-    let receiver = mad[96..112].try_into().unwrap();
-    assert_eq!(Role::from_gids(sender, receiver), Some(Role::Client));
-    assert_eq!(Role::from_gids(receiver, sender), Some(Role::Server));
-    assert_eq!(Role::from_gids(sender, sender), None);
+    let sender: &[u8; 16] = mad[80..96].try_into().unwrap();
+    let receiver: &[u8; 16] = mad[96..112].try_into().unwrap();
+    assert_eq!(Role::between(sender, receiver), Some(Role::Client));
+    assert_eq!(Role::between(receiver, sender), Some(Role::Server));
+    assert_eq!(Role::between(sender, sender), None);
 }
 
 #[test]
 fn addresses_compare_unsigned_and_in_network_order() {
     let (low, high) = (u128::MAX >> 1, 1u128 << 127);
-    let role = Role::from_gids(&low.to_be_bytes(), &high.to_be_bytes());
+    let role = Role::between(&low.to_be_bytes(), &high.to_be_bytes());
     assert_eq!(role, Some(Role::Server));
-    assert_eq!(Role::from_addrs(1, 1 << 31), Some(Role::Server));
-    assert_eq!(Role::from_addrs(1 << 31, 1), Some(Role::Client));
-    assert_eq!(Role::from_addrs(7, 7), None);
+    assert_eq!(Role::between(1_u32, 1 << 31), Some(Role::Server));
+    assert_eq!(Role::between(1 << 31, 1_u32), Some(Role::Client));
+    assert_eq!(Role::between(7, 7), None);
 }
 
 #[test]

@@ -2,7 +2,7 @@
 
 //! The runs of the lane model: the real machine keeps every property, and broken ones do not.
 
-use super::Fault::*;
+use super::Fault::{Reader, *};
 use super::*;
 use crate::checker::{bound, refute, verify};
 use crate::wire::RejReason;
@@ -16,6 +16,7 @@ const EVERY_FAULT: &[Fault] = &[
     LocalFailure,
     CmReject,
     PortChange,
+    Reader,
     Fatal,
 ];
 /// What an outage does, to both ends, and to messages that it holds up rather than drops.
@@ -23,7 +24,7 @@ const OUTAGE: &[Fault] = &[Loss, EarlyTimer, QpFailure];
 const NETWORK: &[Fault] = &[Loss, Repeat, EarlyTimer, QpFailure, LookupFailure, CmReject];
 
 fn real_step(machine: &mut Machine, event: Event) -> Vec<Action> {
-    machine.step(event).into_iter().collect()
+    machine.step(event).iter().collect()
 }
 
 fn from_the_start(faults: &'static [Fault], budget: u8) -> LaneModel {
@@ -35,6 +36,7 @@ fn from_the_start(faults: &'static [Fault], budget: u8) -> LaneModel {
         starts_connected: false,
         timers: true,
         stepper: real_step,
+        deadline_ignores_readers: false,
     }
 }
 
@@ -117,8 +119,11 @@ fn without(unwanted: fn(&Action) -> bool, machine: &mut Machine, event: Event) -
 fn not_waiting_for_the_drain_breaks_the_barrier() {
     let model = broken(|machine, event| {
         let mut actions = real_step(machine, event);
-        if actions.contains(&Action::Drain) {
-            actions.extend(real_step(machine, Event::Drained));
+        if actions.contains(&Action::Flush) {
+            actions.extend(real_step(
+                machine,
+                Event::Met(Condition::Flushed { events_held: false }),
+            ));
         }
         actions
     });
@@ -127,26 +132,27 @@ fn not_waiting_for_the_drain_breaks_the_barrier() {
 
 #[test]
 fn opening_before_the_rep_breaks_the_barrier() {
-    let model = broken(|machine, event| {
-        let mut actions = real_step(machine, event);
-        if machine.was_connected() && actions.contains(&Action::SendReq) {
-            actions.push(Action::Open);
-        }
-        actions
-    });
+    let model = LaneModel {
+        stepper: |machine, event| {
+            let mut actions = real_step(machine, event);
+            if actions.contains(&Action::SendReq) && machine.runs(crate::events::Timer::Deadline) {
+                actions.push(Action::Open);
+            }
+            actions
+        },
+        ..once_connected(EVERY_FAULT, 2)
+    };
     refute(BARRIER, model);
 }
 
 #[test]
 fn every_forgotten_release_is_found() {
-    let steppers: [Stepper; 7] = [
+    let steppers: [Stepper; 5] = [
         |m, e| without(|a| *a == Action::DestroyId, m, e),
         |m, e| without(|a| *a == Action::DestroyQp, m, e),
         |m, e| without(|a| *a == Action::CancelLookup, m, e),
-        |m, e| without(|a| *a == Action::CancelDelay, m, e),
-        |m, e| without(|a| *a == Action::CancelDeadline, m, e),
         |m, e| without(|a| *a == Action::DropReq, m, e),
-        |m, e| without(|a| matches!(a, Action::RejectReq { .. }), m, e),
+        |m, e| without(|a| matches!(a, Action::RejectReq(..)), m, e),
     ];
     for stepper in steppers {
         let model = LaneModel {
@@ -180,23 +186,66 @@ fn ignoring_an_unanswered_req_leaves_the_pair_stuck() {
 
 #[test]
 fn a_missing_deadline_is_found() {
-    let model = broken(|m, e| without(|a| *a == Action::ArmDeadline, m, e));
+    // It forgets that it is recovering.
+    let model = broken(|machine, event| {
+        let actions = real_step(machine, event);
+        if machine.state() == State::Waiting {
+            *machine = Machine::new(Role::Server, true);
+        }
+        actions
+    });
     refute(BOUNDED, model);
 }
 
 #[test]
+fn a_deadline_that_runs_while_a_rank_reads_is_found() {
+    let model = LaneModel {
+        deadline_ignores_readers: true,
+        ..once_connected(&[QpFailure, Reader], 2)
+    };
+    refute(SLOW_READER, model);
+}
+
+#[test]
+fn not_waiting_for_held_events_breaks_the_barrier() {
+    let model = broken(|machine, event| match event {
+        Event::Met(Condition::Flushed { .. }) => real_step(
+            machine,
+            Event::Met(Condition::Flushed { events_held: false }),
+        ),
+        _ => real_step(machine, event),
+    });
+    refute(BARRIER, model);
+}
+
+#[test]
+fn a_dreq_that_does_not_wait_for_the_port_is_found() {
+    let model = broken(|machine, event| {
+        let mut actions = real_step(machine, event);
+        actions.extend(real_step(machine, Event::Met(Condition::PortCanSend)));
+        actions
+    });
+    refute(RESOURCES, model);
+}
+
+#[test]
+fn never_cutting_off_a_stopped_rank_fails_the_lane() {
+    let model = broken(|m, e| without(|a| matches!(a, Action::CutOffStalledReaders { .. }), m, e));
+    refute(SURVIVES, model);
+}
+
+#[test]
 fn leaving_the_dreq_to_the_cm_kills_the_peer() {
-    let model = broken(|m, e| without(|a| matches!(a, Action::SendDreq { .. }), m, e));
+    let model = broken(|m, e| without(|a| matches!(a, Action::SendDreq(..)), m, e));
     refute(SURVIVES, model);
 }
 
 #[test]
 fn a_server_that_always_says_later_is_retried_without_end() {
     let model = broken(|machine, event| match event {
-        Event::Req if machine.was_connected() => vec![Action::RejectReq {
-            reason: RejReason::Disconnecting,
-            recoverable: true,
-        }],
+        Event::Req if machine.runs(crate::events::Timer::Deadline) => {
+            vec![Action::RejectReq(RejReason::Disconnecting, true)]
+        }
         _ => real_step(machine, event),
     });
     refute(SETTLES, model);

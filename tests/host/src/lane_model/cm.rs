@@ -4,7 +4,7 @@
 //!
 //! DREPs are left out: nothing waits for one.
 
-use crate::machine::Event;
+use crate::events::Event;
 use crate::wire::{Dreq, DreqReason, Rej, RejReason, Role};
 
 const CM_REJ_TIMEOUT: u16 = 4;

@@ -7,17 +7,18 @@ use std::mem::{replace, take};
 
 use super::cm::{self, Channel, Cm, Id, IdState, Kind};
 use super::reference::Reference;
-use super::{Move, Node, Stepper, Timer, Verdict};
-use crate::machine::{Action, Event, Machine, State};
+use super::{Move, Node, Reader, Stepper, Timer, Verdict, QP_FAILED, RELEASED};
+use crate::events::{self, Action, Condition, Event, State};
+use crate::machine::Machine;
 use crate::wire::Role;
 
 #[derive(Clone, Debug, PartialEq, Hash)]
-pub(super) enum Brain {
+pub(super) enum Implementation {
     Ours(Machine),
     Reference(Reference),
 }
 
-impl Brain {
+impl Implementation {
     pub(super) fn new(role: Role, node: Node) -> Self {
         match node {
             Node::Ours => Self::Ours(Machine::new(role, true)),
@@ -35,8 +36,8 @@ enum QpState {
     Receiving,
     Sending,
     Failed,
-    Draining,
-    Drained,
+    Flushing,
+    Flushed,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Hash)]
@@ -49,7 +50,7 @@ struct Qp {
 #[derive(Clone, Debug, PartialEq, Hash)]
 pub(super) struct End {
     pub(super) role: Role,
-    brain: Brain,
+    implementation: Implementation,
     pub(super) cm: Cm,
     qp: Option<Qp>,
     pub(super) qps_made: u8,
@@ -57,8 +58,12 @@ pub(super) struct End {
     pub(super) count: u8,
     open: bool,
     looking_up: bool,
-    delay_armed: bool,
-    deadline_armed: bool,
+    port_is_down: bool,
+    /// The rank for which events of a flushed QP are held.
+    reader: Option<Reader>,
+    /// The number of the oldest such QP, or 0.
+    held_from: u8,
+    deadline_ignores_readers: bool,
     /// The peer's QP that the last writes from here went to.
     last_target: Option<u8>,
     /// A connected QP was destroyed before its events were in their rings.
@@ -70,6 +75,7 @@ pub(super) struct Surroundings<'a> {
     pub(super) peer: &'a End,
     pub(super) channel: &'a mut Channel,
     pub(super) verdict: &'a mut Verdict,
+    pub(super) is_fault: bool,
     /// How many fallible actions succeed before one fails. `None` once it has.
     pub(super) failing: Option<u8>,
     pub(super) stepper: Stepper,
@@ -91,18 +97,24 @@ impl Surroundings<'_> {
 }
 
 impl End {
-    pub(super) fn new(role: Role, brain: Brain) -> Self {
+    pub(super) fn new(
+        role: Role,
+        implementation: Implementation,
+        deadline_ignores_readers: bool,
+    ) -> Self {
         let mut end = Self {
             role,
-            brain,
+            implementation,
             cm: Cm::default(),
             qp: None,
             qps_made: 0,
             count: 0,
             open: false,
             looking_up: false,
-            delay_armed: false,
-            deadline_armed: false,
+            port_is_down: false,
+            reader: None,
+            held_from: 0,
+            deadline_ignores_readers,
             last_target: None,
             events_missing: false,
         };
@@ -111,14 +123,37 @@ impl End {
     }
 
     pub(super) fn state(&self) -> State {
-        match &self.brain {
-            Brain::Ours(machine) => machine.state(),
-            Brain::Reference(reference) => reference.state,
+        match &self.implementation {
+            Implementation::Ours(machine) => machine.state(),
+            Implementation::Reference(reference) => reference.state,
         }
     }
 
     fn is_reference(&self) -> bool {
-        matches!(self.brain, Brain::Reference(_))
+        matches!(self.implementation, Implementation::Reference(_))
+    }
+
+    fn runs(&self, timer: events::Timer) -> bool {
+        let is_forced = self.deadline_ignores_readers && timer == events::Timer::Deadline;
+        match &self.implementation {
+            Implementation::Ours(machine) => {
+                machine.runs(timer) || (is_forced && machine.state() == State::Disconnecting)
+            }
+            Implementation::Reference(reference) => reference.runs(timer),
+        }
+    }
+
+    fn awaits(&self, condition: Condition) -> bool {
+        matches!(&self.implementation, Implementation::Ours(machine) if machine.awaits(condition))
+    }
+
+    pub(super) fn is_flushing(&self) -> bool {
+        self.qp_state() == Some(QpState::Flushing)
+    }
+
+    /// The reference drops what does not fit in a ring.
+    pub(super) fn can_hold_events(&self) -> bool {
+        !self.is_reference() && self.qp.is_some_and(|qp| qp.peer.is_some())
     }
 
     fn qp_state(&self) -> Option<QpState> {
@@ -165,38 +200,51 @@ impl End {
             return false;
         }
         let state = self.state();
-        let draining = self.qp_state() == Some(QpState::Draining);
-        let is_over = matches!(state, State::Error | State::Closing | State::Closed);
+        let is_finishing = self.awaits(Condition::SendsEnded);
+        let is_over = state.is_final() && !is_finishing;
         let between_ids = !matches!(
             state,
             State::Connecting | State::Connected | State::Disconnecting
         );
         (self.looking_up && state != State::Resolving)
-            || (self.delay_armed && state != State::Delay)
             || (self.open && state != State::Connected)
-            || (self.deadline_armed && (is_over || state == State::Connected))
-            || (self.cm.current.is_some() && between_ids)
+            || (self.runs(events::Timer::Deadline)
+                && (state.is_final() || state == State::Connected))
+            || (self.cm.current.is_some() && between_ids && !is_finishing)
             || (self.cm.pending.is_some() && (between_ids || state == State::Connected))
-            || (self.qp.is_some() && is_over && (!draining || state == State::Closed))
+            || (self.qp.is_some() && is_over && (!self.is_flushing() || state == State::Closed))
     }
 
     pub(super) fn lacks_deadline(&self) -> bool {
         let recovering = match self.state() {
-            State::Disconnecting | State::Delay => true,
+            State::Disconnecting => !self.awaits(Condition::EventsInRings),
+            State::Delay { .. } => true,
             State::Waiting | State::Resolving | State::Connecting => self.qps_made > 1,
             _ => false,
         };
-        recovering && !self.deadline_armed
+        recovering && !self.runs(events::Timer::Deadline)
     }
 
-    pub(super) fn prompt_moves(&self, moves: &mut Vec<Move>) {
+    pub(super) fn prompt_moves(&self, peer: &End, moves: &mut Vec<Move>) {
         let feed = |event| Move::Feed(self.role, event);
         let withdrawn = self.cm.pending.as_ref().is_some_and(Id::has_event);
-        let draining = self.qp_state() == Some(QpState::Draining);
+        let met =
+            |condition, holds: bool| (holds && self.awaits(condition), feed(Event::Met(condition)));
+        let events_held = self.reader.is_some();
         let candidates = [
             (self.state() == State::Init, feed(Event::Connect)),
             (self.looking_up, feed(Event::Resolved)),
-            (draining, feed(Event::Drained)),
+            (
+                self.is_flushing(),
+                feed(Event::Met(Condition::Flushed { events_held })),
+            ),
+            met(Condition::EventsInRings, !events_held),
+            met(Condition::PortCanSend, !self.port_is_down),
+            met(Condition::SendsEnded, self.reaches(peer)),
+            met(
+                Condition::QpFailed,
+                self.qp_state() == Some(QpState::Failed),
+            ),
             (self.cm.next_event().is_some(), Move::TakeCmEvent(self.role)),
             (!self.cm.arrived.is_empty(), Move::TakeReq),
             (withdrawn, Move::TakeWithdrawal),
@@ -211,13 +259,23 @@ impl End {
             Role::Client => Timer::ReqUnanswered,
             Role::Server => Timer::RepUnanswered,
         };
+        let peer_waits_for_reader =
+            peer.awaits(Condition::EventsInRings) && peer.reader == Some(Reader::Slow);
         let sending = self.open && self.qp_state() == Some(QpState::Sending);
         let timers = [
-            (self.delay_armed, Timer::Delay),
+            (self.runs(events::Timer::Delay), Timer::Delay),
+            (self.port_is_down, Timer::PortReturns),
+            (self.runs(events::Timer::Finish), Timer::Finish),
+            (
+                self.runs(events::Timer::Stall) && self.reader == Some(Reader::Stopped),
+                Timer::Stall,
+            ),
+            (self.reader == Some(Reader::Slow), Timer::ReaderCatchesUp),
             (resend_matters, Timer::Resend),
             (sending && !self.reaches(peer), Timer::Heartbeat),
-            (asking.is_some(), unanswered),
-            (self.deadline_armed, Timer::Deadline),
+            // The model has no clock, by which the deadline would come after a few attempts.
+            (asking.is_some() && !peer_waits_for_reader, unanswered),
+            (self.runs(events::Timer::Deadline), Timer::Deadline),
         ];
         timers.into_iter().filter(|t| t.0).map(|t| t.1)
     }
@@ -257,13 +315,28 @@ impl End {
                 self.feed(Event::ReqWithdrawn, around);
             }
             Move::Feed(_, event) => self.feed(event, around),
-            Move::Fire(_, Timer::Delay) => self.feed(Event::DelayOver, around),
+            Move::FlushWithEventsHeld(_, reader) => {
+                if self.reader.replace(reader).is_none() {
+                    self.held_from = self.qps_made;
+                }
+                self.feed(Event::Met(Condition::Flushed { events_held: true }), around);
+            }
+            Move::Fire(_, Timer::Delay) => self.expire(events::Timer::Delay, around),
+            Move::Fire(_, Timer::Finish) => self.expire(events::Timer::Finish, around),
+            Move::Fire(_, Timer::Stall) => self.expire(events::Timer::Stall, around),
+            Move::Fire(_, Timer::PortReturns) => self.feed(Event::PortUp, around),
+            Move::Fire(_, Timer::ReaderCatchesUp) => self.forget_held_events(),
             Move::Fire(_, Timer::Resend) => self.current_id().resend(around.channel),
-            Move::Fire(_, Timer::Heartbeat) => self.feed(Event::QpFailed, around),
+            Move::Fire(_, Timer::Heartbeat) => self.feed(QP_FAILED, around),
             Move::Fire(_, Timer::RepUnanswered | Timer::ReqUnanswered) => {
                 self.current_id().give_up();
             }
-            Move::Fire(_, Timer::Deadline) => self.feed(Event::Deadline, around),
+            Move::Fire(_, Timer::Deadline) => {
+                around.verdict.reader_blamed |= self.reader.is_some() && !around.is_fault;
+                // Nothing tells this end what its peer waits for.
+                around.verdict.doomed |= around.peer.reader == Some(Reader::Slow);
+                self.expire(events::Timer::Deadline, around);
+            }
         }
         // The reference decides inside the CM's callback.
         if self.is_reference() && !self.cm.arrived.is_empty() {
@@ -271,6 +344,14 @@ impl End {
         } else if self.is_reference() && self.cm.next_event().is_some() {
             self.make_move(Move::TakeCmEvent(self.role), around);
         }
+    }
+
+    fn expire(&mut self, timer: events::Timer, around: &mut Surroundings) {
+        self.feed(Event::Expired(timer), around);
+    }
+
+    fn forget_held_events(&mut self) {
+        (self.reader, self.held_from) = (None, 0);
     }
 
     fn current_id(&mut self) -> &mut Id {
@@ -295,21 +376,26 @@ impl End {
     fn feed(&mut self, event: Event, around: &mut Surroundings) {
         match event {
             Event::Resolved | Event::LookupFailed => self.looking_up = false,
-            Event::DelayOver => self.delay_armed = false,
-            Event::Deadline => self.deadline_armed = false,
-            Event::QpFailed => self.set_qp_state(QpState::Failed),
-            Event::Drained => self.set_qp_state(QpState::Drained),
+            Event::PortDown => self.port_is_down = true,
+            Event::PortUp => self.port_is_down = false,
+            QP_FAILED => self.set_qp_state(QpState::Failed),
+            Event::Met(Condition::Flushed { .. }) | Event::Expired(events::Timer::Flush) => {
+                self.set_qp_state(QpState::Flushed);
+            }
             _ => {}
         }
         around.verdict.doomed |= match event {
-            Event::Close | Event::Fatal | Event::Rep { valid: false } => true,
+            RELEASED | Event::Fatal | Event::Rep { valid: false } => true,
+            Event::Expired(events::Timer::Flush) => true,
             Event::Failed(Action::CreateQp) => true,
-            Event::Failed(Action::StartLookup { .. } | Action::SendReq) => !self.deadline_armed,
+            Event::Failed(Action::StartLookup { .. } | Action::SendReq) => {
+                !self.runs(events::Timer::Deadline)
+            }
             _ => false,
         };
-        let actions = match &mut self.brain {
-            Brain::Ours(machine) => (around.stepper)(machine, event),
-            Brain::Reference(reference) => {
+        let actions = match &mut self.implementation {
+            Implementation::Ours(machine) => (around.stepper)(machine, event),
+            Implementation::Reference(reference) => {
                 let shares_id = self.cm.current.as_ref().is_some_and(|id| {
                     id.state == IdState::Established && around.peer.cm.knows(id.link.client)
                 });
@@ -317,10 +403,14 @@ impl End {
                 reference.step(event)
             }
         };
+        self.open &= !self.state().is_final();
         for action in actions {
             if self.perform(action, around).is_none() {
                 return self.feed(Event::Failed(action), around);
             }
+        }
+        if let Implementation::Ours(machine) = &mut self.implementation {
+            machine.commit();
         }
     }
 
@@ -332,29 +422,27 @@ impl End {
                 around.require(!replace(&mut self.looking_up, true), "second lookup");
             }
             Action::CancelLookup => around.require(take(&mut self.looking_up), "no lookup"),
-            Action::ArmDelay { .. } => {
-                around.require(!replace(&mut self.delay_armed, true), "second delay");
+            Action::SendHeartbeat => {}
+            Action::CutOffStalledReaders { .. } => {
+                if self.reader == Some(Reader::Stopped) {
+                    self.forget_held_events();
+                }
             }
-            Action::CancelDelay => around.require(take(&mut self.delay_armed), "no delay"),
-            Action::ArmDeadline => {
-                around.require(!replace(&mut self.deadline_armed, true), "second deadline");
-            }
-            Action::CancelDeadline => around.require(take(&mut self.deadline_armed), "no deadline"),
             Action::CreateQp => {
                 around.require(self.qp.is_none(), "second QP");
                 around.attempt()?;
                 self.create_qp();
             }
-            Action::Drain => {
+            Action::Flush => {
                 let fits = self
                     .qp_state()
-                    .is_some_and(|state| !matches!(state, QpState::Draining | QpState::Drained));
+                    .is_some_and(|state| !matches!(state, QpState::Flushing | QpState::Flushed));
                 around.require(fits, "nothing to drain");
                 self.open = false;
-                self.set_qp_state(QpState::Draining);
+                self.set_qp_state(QpState::Flushing);
             }
             Action::DestroyQp => {
-                let drained = self.qp_state() == Some(QpState::Drained);
+                let drained = self.qp_state() == Some(QpState::Flushed);
                 around.require(drained, "no drained QP");
                 self.events_missing |=
                     self.qp.take().is_some_and(|qp| qp.peer.is_some()) && !drained;
@@ -366,7 +454,7 @@ impl End {
                 self.set_qp_state(QpState::Offered);
                 self.cm.current = Some(Id::send_req(self.qps_made, around.channel));
             }
-            Action::AcceptReq | Action::RejectReq { .. } | Action::DropReq => {
+            Action::AcceptReq | Action::RejectReq(..) | Action::DropReq => {
                 let id = self.cm.pending.take();
                 around.require(id.is_some(), "no pending ID");
                 return id.map_or(Some(()), |id| self.answer_req(action, id, around));
@@ -388,12 +476,14 @@ impl End {
                 (established && self.qp_is_connected()).then(|| around.attempt())??;
                 self.set_qp_state(QpState::Sending);
             }
-            Action::SendRej { recoverable, .. } => {
+            Action::SendRej(_, recoverable) => {
                 let blocks = self.current_id().awaits_answer() && !self.is_reference();
                 around.require(!blocks, "a REJ that leaves the CM resending");
                 self.current_id().send_rej(recoverable, around.channel);
             }
-            Action::SendDreq { recoverable, .. } => {
+            Action::SendDreq(_, recoverable) => {
+                let is_lost = recoverable && self.port_is_down;
+                around.require(!is_lost, "a recoverable DREQ on a port that is down");
                 self.current_id().send_dreq(recoverable, around.channel);
             }
             Action::SendDrep => self.current_id().send_drep(),
@@ -403,7 +493,7 @@ impl End {
 
     fn answer_req(&mut self, action: Action, mut id: Id, around: &mut Surroundings) -> Option<()> {
         if action != Action::AcceptReq {
-            if let Action::RejectReq { recoverable, .. } = action {
+            if let Action::RejectReq(_, recoverable) = action {
                 id.send_rej(recoverable, around.channel);
             }
             id.destroy(around.channel);
@@ -432,10 +522,12 @@ impl End {
         let ready = self.qp_state() == Some(QpState::Sending);
         around.require(ready && !replace(&mut self.open, true), "bad open");
         let old_qp_delivers = around.peer.qp.is_some_and(|theirs| {
-            Some(theirs.number) == self.last_target && theirs.state != QpState::Drained
+            Some(theirs.number) == self.last_target && theirs.state != QpState::Flushed
         });
+        let events_held =
+            around.peer.reader.is_some() && Some(around.peer.held_from) <= self.last_target;
         around.verdict.barrier_broken |=
-            old_qp_delivers || self.events_missing || around.peer.events_missing;
+            old_qp_delivers || events_held || self.events_missing || around.peer.events_missing;
         self.last_target = self.qp.and_then(|qp| qp.peer);
         self.count = (self.count + 1).min(2);
     }

@@ -6,7 +6,7 @@
 
 #![cfg_attr(not(CONFIG_TRACEPOINTS), allow(unused_unsafe))]
 
-use super::{interval_tree::Interval, rdma::cq::Status};
+use crate::abstractions::{interval_tree::Interval, rdma::cq::Status};
 use kernel::{
     fmt::{self, Write},
     prelude::*,
@@ -29,7 +29,7 @@ macro_rules! trace {
             let count = &raw const [<__tracepoint_ $name>].key.key.enabled.counter;
             if count.read_volatile() != 0 {
                 cold();
-                super::bindings::[<rust_do_trace_ $name>]($($argument),*);
+                crate::abstractions::bindings::[<rust_do_trace_ $name>]($($argument),*);
             }
         }}
     };
@@ -62,7 +62,7 @@ pub(crate) fn c_text<const N: usize>(text: fmt::Arguments<'_>) -> [u8; N] {
 const TEXT_SIZE: usize = 96;
 
 /// Names a lane with the numbers that STATUS shows.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct LaneId {
     pub(crate) job: u64,
     pub(crate) conn_handle: u64,

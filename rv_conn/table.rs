@@ -3,6 +3,7 @@
 //! A device's listeners, and the table in which a REQ finds its lane.
 
 use super::{
+    handshake::InboundReq,
     lane::Lane,
     peer::Port,
     wire::{self, JobKey, Rej, RejReason, Req, Role},
@@ -13,10 +14,11 @@ use crate::{
         rdma::{
             address::{Gid, Interface},
             device::Device,
-            listener::{self, Incoming, Listener, Request},
+            listener::{self, Incoming, Listener, ReceivedReq},
             path::Path,
         },
-        trace,
+        rv::trace,
+        shared::Shared,
     },
     rv_log::limited,
 };
@@ -44,7 +46,7 @@ struct Match {
 
 /// Jobs that differ only in what is not sent can match alike. The newest connection wins.
 type Key = (Match, Reverse<u64>);
-type Connections = Mutex<RBTree<Key, Arc<Connection>>>;
+type Connections = Mutex<RBTree<Key, Shared<Connection>>>;
 
 /// The handler of one service ID.
 struct Service {
@@ -54,7 +56,7 @@ struct Service {
 
 /// The connections of one device. Everything here sleeps.
 #[pin_data]
-pub(crate) struct Directory {
+pub(crate) struct ConnectionTable {
     /// Each with the number of server connections that need it. No REQ takes this lock, so
     /// a listener can be destroyed under it.
     #[pin]
@@ -64,26 +66,26 @@ pub(crate) struct Directory {
     device: Device,
 }
 
-impl Directory {
-    /// An empty directory, which does not listen yet.
+impl ConnectionTable {
+    /// An empty table, which does not listen yet.
     pub(crate) fn new(device: &Device) -> Result<Arc<Self>> {
         let connections = Arc::pin_init(new_mutex!(RBTree::new()), GFP_KERNEL)?;
-        let directory = pin_init!(Self {
+        let table = pin_init!(Self {
             listeners <- new_mutex!(RBTree::new()),
             connections,
             next_serial: Atomic::new(0),
             device: device.clone(),
         });
-        Arc::pin_init(directory, GFP_KERNEL)
+        Arc::pin_init(table, GFP_KERNEL)
     }
 
     /// Lets REQs find `connection`, and listens for them if it is a server.
-    pub(crate) fn list(this: &Arc<Self>, connection: &Arc<Connection>) -> Result<Listing> {
+    pub(crate) fn insert(this: &Arc<Self>, connection: &Shared<Connection>) -> Result<TableEntry> {
         let endpoint = &connection.endpoint;
         let wanted = Match {
             remote: connection.peer.id().port,
             key: endpoint.key,
-            uid: endpoint.account.uid(),
+            uid: endpoint.quota.uid(),
             local: endpoint.address.gid(),
             interface: endpoint.address.interface(),
             port: endpoint.address.port(),
@@ -97,8 +99,8 @@ impl Directory {
         }
         let node = node.into_node(key, connection.clone());
         this.connections.lock().insert(node);
-        Ok(Listing {
-            directory: this.clone(),
+        Ok(TableEntry {
+            table: this.clone(),
             key,
             listens,
         })
@@ -125,25 +127,24 @@ impl Directory {
     }
 }
 
-/// A connection's entry in a [`Directory`]. Dropping sleeps, and removes it.
-pub(crate) struct Listing {
-    directory: Arc<Directory>,
+/// A connection's entry in a [`ConnectionTable`]. Dropping sleeps, and removes it.
+pub(crate) struct TableEntry {
+    table: Arc<ConnectionTable>,
     key: Key,
     listens: bool,
 }
 
-impl Drop for Listing {
+impl Drop for TableEntry {
     fn drop(&mut self) {
-        let connection = self.directory.connections.lock().remove(&self.key);
-        drop(connection);
+        self.table.connections.lock().remove(&self.key);
         if self.listens {
-            self.directory.stop_listening(self.key.0.service_id);
+            self.table.stop_listening(self.key.0.service_id);
         }
     }
 }
 
 impl Service {
-    fn find(&self, request: &Request<'_>, req: &Req) -> Option<Arc<Connection>> {
+    fn find(&self, request: &ReceivedReq<'_>, req: &Req) -> Option<Shared<Connection>> {
         let path = &request.path;
         let connections = self.connections.lock();
         let lookup = |remote| {
@@ -167,10 +168,11 @@ impl Service {
 
     fn route<'a>(
         &self,
-        request: &Request<'_>,
+        request: &ReceivedReq<'_>,
         incoming: Incoming<'a>,
     ) -> Result<(), (Incoming<'a>, RejReason)> {
-        let Some(req) = Req::decode(request.data).filter(|_| request.is_plain_rc) else {
+        let is_plain_rc = request.is_rc && !request.uses_srq && !request.has_alternate_path;
+        let Some(req) = Req::decode(request.data).filter(|_| is_plain_rc) else {
             return Err((incoming, RejReason::InvalidReq));
         };
         let Some(connection) = self.find(request, &req) else {
@@ -190,19 +192,17 @@ impl Service {
             refuse(&connection, req.index, Cause::PathDiffers);
             return Err((incoming, RejReason::Mismatch));
         }
-        let has_block = req.block.is_some();
-        Lane::offer(
-            lane,
-            incoming,
+        Lane::offer(lane, incoming, |id| InboundReq {
+            id,
             agreement,
-            has_block,
-            request.rnr_retry_count,
-        )
+            has_block: req.block.is_some(),
+            rnr_retry_count: request.rnr_retry_count,
+        })
     }
 }
 
 impl listener::Handler for Service {
-    fn request(&self, request: &Request<'_>, incoming: Incoming<'_>) {
+    fn request(&self, request: &ReceivedReq<'_>, incoming: Incoming<'_>) {
         if let Err((incoming, reason)) = self.route(request, incoming) {
             trace::cm_refuse(fmt!("{}", request.path.remote_gid), fmt!("{reason:?}"));
             let _ = incoming.reject(reason.cm_code().into(), &Rej::encode(reason, false));
@@ -219,10 +219,10 @@ fn refuse(connection: &Connection, lane: u8, cause: Cause) {
     limited!(pr_warn!(
         "{device}: peer {peer} lane {lane}: refused: {cause}\n"
     ));
-    let mut channels = connection.link.channels().iter();
+    let mut channels = connection.channels.iter();
     let is_new = channels.all(|channel| channel.conn_count() == Ok(0));
     if is_new && matches!(cause, Cause::Mismatch(_)) {
-        connection.fail(cause);
+        connection.tell_lanes(|inputs| inputs.fatal = Some(cause));
     }
 }
 

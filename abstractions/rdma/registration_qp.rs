@@ -11,12 +11,13 @@ use super::{
     pd::ProtectionDomain,
     qp::{Depth, RawQp},
 };
-use crate::abstractions::{bindings, shared::Shared};
+use crate::abstractions::{bindings, shared::Shared, wait::TimedCompletion};
 use core::ptr;
-use kernel::{error::to_result, prelude::*, time::msecs_to_jiffies, types::Opaque};
-
-/// A local operation that takes this long means a dead device.
-const TIMEOUT_MS: u32 = 10_000;
+use kernel::{
+    error::to_result,
+    prelude::*,
+    time::{Delta, Instant, Monotonic},
+};
 
 /// A queue pair that is connected to itself, and carries one local operation at a time.
 ///
@@ -25,34 +26,35 @@ const TIMEOUT_MS: u32 = 10_000;
 /// # Invariants
 ///
 /// Between calls, `qp` is either ready to send and idle, or gone.
-pub(crate) struct Registrar {
+pub(crate) struct RegistrationQp {
     // Dropped in this order.
     qp: Option<RawQp>,
     cq: RawCq,
-    done: Pin<KBox<Opaque<kernel::bindings::completion>>>,
+    done: Pin<KBox<TimedCompletion>>,
+    timeout: Delta,
 }
 
-// SAFETY: Its objects and the completion may be used from any thread.
-unsafe impl Send for Registrar {}
-
-impl Registrar {
-    /// Creates a registrar for `pd`. It sends no packet, but has to have an `address`.
-    pub(crate) fn new(pd: &Shared<ProtectionDomain>, address: &Address) -> Result<Self> {
+impl RegistrationQp {
+    /// Creates one for `pd`. It sends no packet, but has to have an `address`.
+    ///
+    /// An operation that takes longer than `timeout` fails.
+    pub(crate) fn new(
+        pd: &Shared<ProtectionDomain>,
+        address: &Address,
+        timeout: Delta,
+    ) -> Result<Self> {
         /// # Safety
         ///
-        /// `done` must be an initialised completion.
+        /// `done` must be a live `TimedCompletion`.
         unsafe extern "C" fn on_completion(_cq: *mut bindings::ib_cq, done: *mut c_void) {
             // SAFETY: Guaranteed by the caller.
-            unsafe { kernel::bindings::complete(done.cast()) };
+            unsafe { &*done.cast::<TimedCompletion>() }.complete();
         }
 
-        let done = KBox::pin_init(
-            // SAFETY: `slot` is valid and pinned.
-            Opaque::ffi_init(|slot| unsafe { kernel::bindings::init_completion(slot) }),
-            GFP_KERNEL_ACCOUNT,
-        )?;
+        let done = KBox::pin_init(TimedCompletion::new(), GFP_KERNEL_ACCOUNT)?;
+        let context = ptr::from_ref::<TimedCompletion>(&done).cast();
         // SAFETY: `done` is dropped after `cq`, here and in the result.
-        let cq = unsafe { RawCq::new(pd.device(), 2, 0, on_completion, None, done.get().cast()) }?;
+        let cq = unsafe { RawCq::new(pd.device(), 2, 0, on_completion, None, context) }?;
         let depth = Depth {
             sends: 1,
             receives: 1,
@@ -65,6 +67,7 @@ impl Registrar {
             qp: Some(qp),
             cq,
             done,
+            timeout,
         })
     }
 
@@ -73,15 +76,14 @@ impl Registrar {
         self.qp.is_none()
     }
 
-    /// Makes `pages` accessible through `mr`, under a key that it has not had before.
+    /// Makes `pages` accessible through `mr`, under its next key.
     pub(crate) fn register(&mut self, mr: FastMr, pages: PinnedPages) -> Result<Region> {
         let region = Region::prepare(mr, pages)?;
         let request = bindings::ib_reg_wr {
             wr: signalled(bindings::IB_WR_REG_MR),
             mr: region.as_raw(),
             key: region.remote_key(),
-            // No queue pair here takes atomics, and mlx5 may refuse the bit with a warning.
-            access: region.access().bits() & !(bindings::IB_ACCESS_REMOTE_ATOMIC as c_int),
+            access: region.access().bits(),
         };
         // SAFETY: It is a whole `REG_MR` request for `region`, within the access it was pinned for.
         unsafe { self.execute(ptr::from_ref(&request).cast(), &region) }?;
@@ -117,18 +119,18 @@ impl Registrar {
         to_result(unsafe { bindings::ib_post_send(qp.as_raw(), request, ptr::null_mut()) })?;
 
         let mut buffer = [bindings::ib_wc::default()];
-        let mut left = msecs_to_jiffies(TIMEOUT_MS);
+        let start = Instant::<Monotonic>::now();
         let status = loop {
             if let [completion] = self.cq.poll(&mut buffer) {
                 break completion.status();
             }
-            if left == 0 {
+            let left = self.timeout - start.elapsed();
+            if left.is_negative() {
                 return Err(ETIMEDOUT);
             }
             if !self.cq.arm() {
-                let done = self.done.get();
-                // SAFETY: The completion is initialised. A stale signal only costs one more turn.
-                left = unsafe { kernel::bindings::wait_for_completion_timeout(done, left) };
+                // A stale signal only costs one more turn.
+                self.done.wait(left);
             }
         };
         if status != Status::SUCCESS {

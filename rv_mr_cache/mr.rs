@@ -10,8 +10,8 @@ use crate::abstractions::{
         device::Device,
         mr::{Access, PinnedPages, Region},
     },
+    rv::uapi::IBV_ACCESS_KERNEL,
     shared::Shared,
-    uapi,
 };
 use kernel::{page::PAGE_SIZE, prelude::*};
 #[cfg(CONFIG_INFINIBAND_RV_USER_MR)]
@@ -27,7 +27,7 @@ pub(crate) struct Backend {
 }
 
 /// A registration that a process has asked for.
-pub(crate) struct Request {
+pub(crate) struct MrParams {
     /// Whole pages.
     pub(crate) range: Interval,
     /// Verbs access bits, and `IBV_ACCESS_KERNEL`.
@@ -36,13 +36,13 @@ pub(crate) struct Request {
     pub(crate) user_pd: UserPd,
 }
 
-impl Request {
+impl MrParams {
     fn is_kernel_mr(&self) -> bool {
-        self.access & uapi::IBV_ACCESS_KERNEL != 0
+        self.access & IBV_ACCESS_KERNEL != 0
     }
 
     fn verbs_access(&self) -> Result<Access> {
-        Access::new(self.access & !uapi::IBV_ACCESS_KERNEL)
+        Access::new(self.access & !IBV_ACCESS_KERNEL)
     }
 }
 
@@ -59,7 +59,7 @@ impl Backend {
     }
 
     /// Refuses what could never be registered.
-    pub(super) fn check(&self, request: &Request) -> Result {
+    pub(super) fn check(&self, request: &MrParams) -> Result {
         request.verbs_access()?;
         if cfg!(CONFIG_INFINIBAND_RV_USER_MR) && !request.is_kernel_mr() {
             return Ok(());
@@ -73,30 +73,36 @@ impl Backend {
     }
 
     /// Pins the pages of the calling process. `ENOMEM` or `EPERM` may mean `RLIMIT_MEMLOCK`.
-    pub(super) fn pin(&self, request: &Request) -> Result<Pinned> {
+    pub(super) fn pin(&self, request: &MrParams) -> Result<Pinned> {
         let (range, access) = (request.range, request.verbs_access()?);
         #[cfg(CONFIG_INFINIBAND_RV_USER_MR)]
         if !request.is_kernel_mr() {
             let region = request.user_pd.register(&self.device, range, access);
             return region.map(Pinned::User);
         }
-        PinnedPages::new(&self.device, range.start, range.len(), access)
-            .map(Pinned::Kernel)
-            .map_err(|error| match error {
-                ENOMEM | EPERM => error,
-                _ => EFAULT,
-            })
+        // No lane takes atomics, and mlx5 may refuse the right with a warning.
+        PinnedPages::new(
+            &self.device,
+            range.start,
+            range.len(),
+            access.without_atomics(),
+        )
+        .map(Pinned::Kernel)
+        .map_err(|error| match error {
+            ENOMEM | EPERM => error,
+            _ => EFAULT,
+        })
     }
 
     /// Gives pinned pages their keys.
-    pub(super) fn register(&self, pinned: Pinned, request: &Request) -> Result<Memory> {
+    pub(super) fn register(&self, pinned: Pinned, request: &MrParams) -> Result<Shared<Mr>> {
         let charge = ObjectCharge::new(&self.device)?;
         let (local_key, remote_key, kind) = match pinned {
             Pinned::Kernel(pages) => self.register_in_pool(pages, request)?,
             #[cfg(CONFIG_INFINIBAND_RV_USER_MR)]
             Pinned::User(region) => (region.local_key(), region.remote_key(), Kind::User(region)),
         };
-        Ok(Memory {
+        Shared::new(Mr {
             local_key,
             remote_key,
             kind,
@@ -104,7 +110,7 @@ impl Backend {
         })
     }
 
-    fn register_in_pool(&self, pages: PinnedPages, request: &Request) -> Result<(u32, u32, Kind)> {
+    fn register_in_pool(&self, pages: PinnedPages, request: &MrParams) -> Result<(u32, u32, Kind)> {
         let pool = self.pool()?;
         let count = (request.range.len() / PAGE_SIZE).try_into()?;
         let region = pool.register(pages, count).map_err(|error| match error {
@@ -113,7 +119,7 @@ impl Backend {
         })?;
         let (local_key, remote_key) = (region.local_key(), region.remote_key());
         let kind = Kind::Kernel {
-            region: Shared::new(region)?,
+            region,
             pool: pool.clone(),
             most_pooled_pages: self.most_pooled_pages,
         };
@@ -123,7 +129,7 @@ impl Backend {
 
 enum Kind {
     Kernel {
-        region: Shared<Region>,
+        region: Region,
         pool: Shared<Pool>,
         most_pooled_pages: u32,
     },
@@ -131,18 +137,18 @@ enum Kind {
     User(UserRegion),
 }
 
-/// Pinned pages with keys. Let go of it with [`Memory::release`], where sleeping is allowed.
-pub(super) struct Memory {
+/// Pinned pages with keys. Dropping sleeps.
+pub(super) struct Mr {
     pub(super) local_key: u32,
     pub(super) remote_key: u32,
     kind: Kind,
     _charge: ObjectCharge,
 }
 
-impl Memory {
+impl Mr {
     /// The region, if the job's lanes can send from it.
     #[inline]
-    pub(super) fn region(&self) -> Option<&Shared<Region>> {
+    pub(super) fn region(&self) -> Option<&Region> {
         match &self.kind {
             Kind::Kernel { region, .. } => Some(region),
             #[cfg(CONFIG_INFINIBAND_RV_USER_MR)]
@@ -151,17 +157,16 @@ impl Memory {
     }
 
     /// Kills the keys and unpins the pages, before it returns unless a write still holds them.
-    pub(super) fn release(self) {
-        match self.kind {
+    pub(super) fn release(this: Shared<Self>) {
+        let Some(mr) = Shared::into_inner(this) else {
+            return;
+        };
+        match mr.kind {
             Kind::Kernel {
                 region,
                 pool,
                 most_pooled_pages,
-            } => {
-                if let Some(region) = Shared::into_inner(region) {
-                    pool.release(region, most_pooled_pages);
-                }
-            }
+            } => pool.release(region, most_pooled_pages),
             #[cfg(CONFIG_INFINIBAND_RV_USER_MR)]
             Kind::User(region) => drop(region),
         }

@@ -1,0 +1,49 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Where drivers differ in ways that verbs does not report. No other file asks which driver it is.
+
+use crate::abstractions::bindings;
+
+/// What is known of a device's driver. `docs/hardware.md` has the evidence.
+#[derive(Clone, Copy)]
+pub(crate) struct Quirks {
+    /// The longest page list that a fast registration gets right, whatever the device claims.
+    pub(crate) max_fast_reg_pages: u32,
+    /// A local invalidation can complete while a peer's write is still being copied. Only
+    /// deregistration waits for that.
+    pub(crate) invalidation_leaves_copies_running: bool,
+    /// Completions are reported by the thread that does the device's work, not by an interrupt.
+    pub(crate) reports_completions_from_thread: bool,
+    /// Packets need routes and a qdisc, which return under the RTNL after the port is active again.
+    pub(crate) sends_through_network_stack: bool,
+    /// In a kernel PD, remote key 0 names any kernel address.
+    pub(crate) key_zero_reaches_all_memory: bool,
+}
+
+impl Quirks {
+    /// # Safety
+    ///
+    /// `device` must be registered.
+    pub(super) unsafe fn of(device: *mut bindings::ib_device) -> Self {
+        // SAFETY: The device is valid, and so is its first port.
+        let (driver, is_software, is_roce) = unsafe {
+            (
+                (*device).ops.driver_id,
+                bindings::ib_uses_virt_dma(device),
+                bindings::rdma_protocol_roce(device, bindings::rdma_start_port(device)),
+            )
+        };
+        Self {
+            max_fast_reg_pages: match driver {
+                // It may give a longer list two levels, but tells the device that it has one.
+                bindings::RDMA_DRIVER_IRDMA => 512,
+                _ => u32::MAX,
+            },
+            invalidation_leaves_copies_running: is_software,
+            reports_completions_from_thread: is_software,
+            sends_through_network_stack: is_software && is_roce,
+            // That is rdmavt, under hfi1 and qib.
+            key_zero_reaches_all_memory: is_software && !is_roce,
+        }
+    }
+}

@@ -1,0 +1,133 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! What a file holds once it is attached, and how it lets go of that.
+
+mod handles;
+
+use crate::{
+    abstractions::{actor::Actor, process::Identity, shared::Shared},
+    rv_device::Member,
+    rv_job::Job,
+    rv_mr_cache::{Backend, Cache},
+    rv_ring::Ring,
+};
+use handles::Handles;
+use kernel::{
+    prelude::*,
+    sync::{
+        atomic::{AtomicFlag, Full, Relaxed},
+        new_mutex, Arc, Completion, Mutex,
+    },
+    time::Delta,
+};
+
+/// Writes cannot be cancelled one by one, and failing their lane disturbs other ranks. So those of
+/// a closed file get this long for each further completion, and this long in all.
+const WRITE_WAIT: Delta = Delta::from_secs(1);
+const ALL_WRITES_WAIT: Delta = Delta::from_secs(5);
+/// Long enough for a lane to give up on a driver that does not flush.
+const FLUSH_WAIT: Delta = Delta::from_secs(15);
+
+/// The number of a file's device, and a number of its own. Neither is ever used again.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct FileId {
+    pub(crate) device: u64,
+    pub(crate) serial: u64,
+}
+
+/// A file's job, by its serial number, and its `rv_index` there.
+#[derive(Clone, Copy)]
+pub(crate) struct RankId {
+    pub(crate) job: u64,
+    pub(crate) index: u32,
+}
+
+/// An attached file, or one whose device has gone.
+#[pin_data]
+pub(crate) struct Attachment {
+    #[pin]
+    pub(crate) cache: Cache,
+    #[pin]
+    pub(crate) handles: Handles,
+    pub(crate) ring: Actor<Ring>,
+    detached: AtomicFlag,
+    #[pin]
+    released: Completion,
+    /// `None` in USER mode, and once it is detached. Held while a handle is made.
+    #[pin]
+    member: Mutex<Option<Member>>,
+    /// `None` in USER mode.
+    pub(crate) rank: Option<RankId>,
+    pub(crate) owner: Identity,
+    pub(crate) ring_slots: u32,
+    pub(crate) id: FileId,
+}
+
+impl Attachment {
+    /// Makes the cache, for the calling process.
+    pub(crate) fn new(
+        id: FileId,
+        member: Option<Member>,
+        ring: &Actor<Ring>,
+        ring_slots: u32,
+        cache_mib: u32,
+        backend: Backend,
+    ) -> Result<Shared<Self>> {
+        let cache = Cache::new(id.serial, cache_mib, backend)?;
+        let rank = member.as_ref().map(|member| RankId {
+            job: member.job.endpoint.serial,
+            index: member.index,
+        });
+        Shared::pin_init(pin_init!(Self {
+            cache <- cache,
+            handles <- Handles::new(),
+            ring: ring.clone(),
+            detached: AtomicFlag::new(false),
+            released <- Completion::new(),
+            rank,
+            owner: Identity::current(),
+            member <- new_mutex!(member),
+            ring_slots,
+            id,
+        }))
+    }
+
+    /// Whether it has let go of its device, or is doing so.
+    #[inline]
+    pub(crate) fn is_detached(&self) -> bool {
+        self.detached.load(Relaxed)
+    }
+
+    /// Runs `work` on the file's job, and keeps the file from detaching meanwhile.
+    pub(crate) fn with_job<R>(&self, work: impl FnOnce(&Arc<Job>) -> Result<R>) -> Result<R> {
+        match &*self.member.lock() {
+            Some(member) => work(&member.job),
+            None if self.is_detached() => Err(ENXIO),
+            None => Err(EINVAL),
+        }
+    }
+
+    /// Lets go of the job, the connections and the memory, and so of the device. When it returns,
+    /// to any caller, all keys are dead.
+    pub(crate) fn release(&self) {
+        if self.detached.xchg(true, Full) {
+            return self.released.wait_for_completion();
+        }
+        let member = self.member.lock().take();
+        let lanes = member.map(|member| member.job.endpoint.lanes.clone());
+        self.handles.close();
+        if !self.cache.wait_for_writes(WRITE_WAIT, ALL_WRITES_WAIT) {
+            lanes.inspect(|lanes| lanes.abandon_writes_of(&self.ring));
+            // A write that outlasts even this keeps its own pages pinned.
+            self.cache.wait_for_writes(FLUSH_WAIT, FLUSH_WAIT);
+        }
+        self.cache.close();
+        self.released.complete_all();
+    }
+
+    /// Like [`Self::release`], for a file that will not attach again.
+    pub(crate) fn detach(&self) {
+        self.release();
+        self.ring.hang_up();
+    }
+}
