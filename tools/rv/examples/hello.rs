@@ -32,8 +32,8 @@ pub fn greet(from: &Port, to: &Port) -> Result<String, Box<dyn Error>> {
     inbound.connect()?;
     outbound.wait_connected(TIMEOUT)?;
 
-    let inbox = Buffer::new(64)?;
-    let exposed = receiver.expose(&inbox)?;
+    let buffer = Buffer::new(64)?;
+    let exposed = receiver.expose(&buffer)?;
     let message = Arc::new(String::from("hello over RDMA"));
     let source = sender.register(&message)?;
     sender.post(&Write::new(&outbound, &source, exposed.remote()))?;
@@ -45,7 +45,7 @@ pub fn greet(from: &Port, to: &Port) -> Result<String, Box<dyn Error>> {
     let Some(Event::Received { len, .. }) = receiver.wait_event(Some(TIMEOUT))? else {
         return Err("nothing arrived".into());
     };
-    let mut text = inbox.to_vec();
+    let mut text = buffer.to_vec();
     text.truncate(len as usize);
     Ok(String::from_utf8(text)?)
 }

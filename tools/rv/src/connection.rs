@@ -22,6 +22,12 @@ const CONNECT_POLL_PERIOD: Duration = Duration::from_millis(1);
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct ConnectionId(pub(crate) u64);
 
+impl From<ConnectionId> for u64 {
+    fn from(id: ConnectionId) -> Self {
+        id.0
+    }
+}
+
 /// An endpoint's handle on its job's connection to one remote port. Dropping it
 /// [releases](Connection::release) it.
 pub struct Connection {
@@ -97,7 +103,7 @@ impl Connection {
         Ok(count.doing("recover a lane")? != posted.connection_count)
     }
 
-    /// The counters of one lane, or of all. They include the traffic of the whole job.
+    /// [`Connection::counters`], as the header's structure.
     pub fn stats(&self, lane: Option<u8>) -> Result<rv_conn_get_stats_params_out> {
         let stats = self.file().conn_stats(self.handle(), lane);
         stats.doing("read connection counters")

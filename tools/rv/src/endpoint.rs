@@ -1,8 +1,10 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! One process's place in a job.
+//! One process's attachment to a job.
 
-use crate::{Config, Port, Result, error::Doing, raw, sys::*, write::InFlight};
+use crate::{
+    Capability, Config, Module, Port, Result, Version, error::Doing, raw, sys::*, write::InFlight,
+};
 use slab::Slab;
 use std::{
     os::fd::{AsFd, BorrowedFd},
@@ -36,10 +38,9 @@ impl Endpoint {
     /// Joins the job that `config` names on this port, or starts it.
     pub fn open(port: &Port, config: &Config) -> Result<Self> {
         let params = raw::attach_params(port, config).doing("use these settings")?;
-        let file = raw::File::open().doing("open /dev/rv")?;
-        let module = file.negotiate().or_else(|_| file.query_r2());
-        let module = module.doing("query the module")?;
-        let version = (module.major_rev, module.minor_rev);
+        let module = Module::open()?;
+        let Version { major, minor } = module.version();
+        let (version, file) = ((major, minor), module.file);
 
         let attached = if version >= (1, 6) {
             file.attach(params)
@@ -56,7 +57,7 @@ impl Endpoint {
             in_flight: Mutex::default(),
             port: port.clone(),
             index_bits: config.index_bits,
-            capabilities: module.capability,
+            capabilities: module.capabilities,
             attached,
         })))
     }
@@ -81,17 +82,22 @@ impl Endpoint {
         u32::MAX >> self.0.index_bits
     }
 
+    /// Whether the module can do this.
+    pub fn has(&self, capability: Capability) -> bool {
+        self.supports(capability.into())
+    }
+
     /// Whether the module has all of these `RV_CAP_*` bits of [`sys`](crate::sys).
     pub fn supports(&self, capabilities: u64) -> bool {
         self.0.capabilities & capabilities == capabilities
     }
 
-    /// The counters of the registration cache.
+    /// [`Endpoint::cache_counters`], as the header's structure.
     pub fn cache_stats(&self) -> Result<rv_cache_stats_params_out> {
         self.file().cache_stats().doing("read cache counters")
     }
 
-    /// The counters of the event ring.
+    /// [`Endpoint::event_counters`], as the header's structure.
     pub fn event_stats(&self) -> Result<rv_event_stats_params_out> {
         self.file().event_stats().doing("read event counters")
     }

@@ -12,7 +12,7 @@
 //! use rv::{Config, Endpoint, Event, Peer, Port, RemoteBuffer, Write};
 //! use std::{sync::Arc, time::Duration};
 //!
-//! # fn send(peer: Peer, inbox: RemoteBuffer) -> Result<(), Box<dyn std::error::Error>> {
+//! # fn send(peer: Peer, target: RemoteBuffer) -> Result<(), Box<dyn std::error::Error>> {
 //! let port = Port::find("192.0.2.1".parse()?)?;
 //! let endpoint = Endpoint::open(&port, &Config::new(b"my job"))?;
 //! let connection = endpoint.create_connection(&peer)?;
@@ -22,7 +22,7 @@
 //!
 //! let message = Arc::new(*b"hello");
 //! let source = endpoint.register(&message)?;
-//! endpoint.post(&Write::new(&connection, &source, inbox))?;
+//! endpoint.post(&Write::new(&connection, &source, target))?;
 //! if let Some(Event::Sent { status, .. }) = endpoint.wait_event(None)? {
 //!     println!("{status}");
 //! }
@@ -48,6 +48,11 @@
 //! receiver. Its answer is final if it counts [`Endpoint::has_unread`] as well as the events that
 //! it has read.
 //!
+//! # Monitoring
+//!
+//! [`counters`] has what the module counts for an endpoint or a connection, and a [`snapshot`] has
+//! every job of the node.
+//!
 //! # Lower layers
 //!
 //! [`raw`] has one call for each ioctl and checks nothing. [`sys`] is the C header.
@@ -57,12 +62,15 @@
 mod buffer;
 mod config;
 mod connection;
+pub mod counters;
 mod endpoint;
 mod error;
 mod event;
+mod module;
 mod port;
 pub mod raw;
 mod registration;
+pub mod snapshot;
 pub mod status;
 pub mod sys;
 mod write;
@@ -73,6 +81,7 @@ pub use connection::{Connection, ConnectionId};
 pub use endpoint::Endpoint;
 pub use error::{Error, Result};
 pub use event::{Event, Status};
+pub use module::{Capability, Module, Version};
 pub use nix::errno::Errno;
 pub use port::{Mtu, Peer, Port};
 pub use registration::{Exposed, Registration, RemoteBuffer, Source};

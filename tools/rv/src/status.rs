@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The state of the whole node, for monitoring.
+//! The state of the whole node, as the header's records. [`snapshot`](crate::snapshot) has Rust types.
 //!
 //! ```no_run
 //! let node = rv::status::Node::read(&rv::raw::File::open()?)?;

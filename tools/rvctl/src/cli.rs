@@ -73,7 +73,7 @@ pub struct Top {
 
 /// What both ends of a measurement can be told.
 #[derive(Args)]
-pub struct Meeting {
+pub struct NetworkOptions {
     /// The TCP port on which the two nodes meet
     #[arg(short, long, default_value_t = DEFAULT_TCP_PORT)]
     pub port: u16,
@@ -91,7 +91,7 @@ pub struct Target {
     #[arg(value_hint = ValueHint::Hostname)]
     pub address: String,
     #[command(flatten)]
-    pub meeting: Meeting,
+    pub network: NetworkOptions,
 }
 
 #[derive(Args)]
@@ -134,7 +134,7 @@ pub struct Serve {
     #[arg(long)]
     pub once: bool,
     #[command(flatten)]
-    pub meeting: Meeting,
+    pub network: NetworkOptions,
 }
 
 #[derive(Args)]

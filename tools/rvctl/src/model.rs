@@ -5,9 +5,9 @@
 
 use crate::text::printable;
 use nix::unistd::User;
-use rv::{status, sys::*};
+use rv::snapshot::{self, LaneState, PeerAddress};
 use serde::{Serialize, Serializer};
-use std::{cell::RefCell, collections::HashMap, ffi::c_char, net::Ipv6Addr};
+use std::{cell::RefCell, collections::HashMap, ffi::OsStr, net::Ipv6Addr, time::Duration};
 
 #[derive(Serialize)]
 pub struct Node {
@@ -35,8 +35,8 @@ pub struct Job {
     pub address: String,
     pub lanes_per_peer: u32,
     pub queue_depth: u32,
-    pub reconnect_timeout_seconds: u32,
-    pub heartbeat_milliseconds: u32,
+    pub reconnect_timeout_seconds: u64,
+    pub heartbeat_milliseconds: u128,
     pub ranks: Vec<Rank>,
     pub peers: Vec<Peer>,
 }
@@ -113,12 +113,12 @@ pub struct Traffic {
 }
 
 impl Node {
-    pub fn new(node: &status::Node, abi: &str) -> Self {
-        let now = node.record.time_ns;
-        let device = |device: &status::Device| Device {
-            name: name(&device.record.name),
+    pub fn new(node: &snapshot::Node, abi: &str) -> Self {
+        let now = node.time;
+        let device = |device: &snapshot::Device| Device {
+            name: name(&device.name),
             jobs: device.jobs.iter().map(|job| Job::new(job, now)).collect(),
-            user_mode_ranks: device.caches.iter().map(|r| Rank::new(r, None)).collect(),
+            user_mode_ranks: device.user_mode_ranks.iter().map(Rank::new).collect(),
         };
         let mut devices: Vec<_> = node.devices.iter().map(device).collect();
         devices.sort_by(|a, b| a.name.cmp(&b.name));
@@ -127,10 +127,10 @@ impl Node {
         }
         Self {
             abi: abi.into(),
-            all_users: node.record.all_users != 0,
-            monotonic_seconds: seconds(now),
-            recoveries: node.record.recoveries,
-            failures: node.record.failures,
+            all_users: node.all_users,
+            monotonic_seconds: now.as_secs_f64(),
+            recoveries: node.recoveries,
+            failures: node.failures,
             devices,
         }
     }
@@ -158,23 +158,21 @@ impl Node {
 }
 
 impl Job {
-    fn new(job: &status::Job, now: u64) -> Self {
-        let record = &job.record;
-        let rank = |rank: &rv_status_rank| Rank::new(rank, Some(rank.rv_index));
-        let mut ranks: Vec<_> = job.ranks.iter().map(rank).collect();
+    fn new(job: &snapshot::Job, now: Duration) -> Self {
+        let mut ranks: Vec<_> = job.ranks.iter().map(Rank::new).collect();
         ranks.sort_by_key(|rank| rank.index);
         let mut peers: Vec<_> = job.connections.iter().collect();
-        peers.sort_by_key(|peer| (peer.record.rem_gid, peer.record.rem_lid));
+        peers.sort_by_key(|connection| connection.peer);
         Self {
-            id: record.id,
-            uid: record.uid,
-            user: user_name(record.uid),
-            port: record.port_num,
-            address: address(record.loc_gid),
-            lanes_per_peer: record.num_conn,
-            queue_depth: record.q_depth,
-            reconnect_timeout_seconds: record.reconnect_timeout,
-            heartbeat_milliseconds: record.hb_interval,
+            id: job.id,
+            uid: job.uid,
+            user: user_name(job.uid),
+            port: job.port,
+            address: address(job.gid),
+            lanes_per_peer: job.lanes,
+            queue_depth: job.queue_depth,
+            reconnect_timeout_seconds: job.reconnect_timeout.as_secs(),
+            heartbeat_milliseconds: job.heartbeat.as_millis(),
             ranks,
             peers: peers.into_iter().map(|peer| Peer::new(peer, now)).collect(),
         }
@@ -182,47 +180,46 @@ impl Job {
 }
 
 impl Rank {
-    fn new(rank: &rv_status_rank, index: Option<u32>) -> Self {
-        let rv_status_rank { cache, events, .. } = rank;
+    fn new(rank: &snapshot::Rank) -> Self {
+        let snapshot::Rank { cache, events, .. } = rank;
         Self {
             id: rank.id,
-            index,
-            pid: Some(rank.pid).filter(|&pid| pid != 0),
+            index: rank.index,
+            pid: rank.pid,
             uid: rank.uid,
-            command: name(&rank.comm),
-            held_events: rank.held,
-            lost_events: rank.overflow_cnt,
+            command: name(&rank.command),
+            held_events: rank.held_events,
+            lost_events: rank.lost_events,
             traffic: Traffic {
-                sent_writes: events.send_write_cqe,
-                sent_bytes: events.send_write_bytes,
-                failed_writes: events.send_write_cqe_fail,
-                received_writes: events.recv_write_cqe,
-                received_bytes: events.recv_write_bytes,
+                sent_writes: events.sent.writes,
+                sent_bytes: events.sent.bytes,
+                failed_writes: events.sent.failures,
+                received_writes: events.received.writes,
+                received_bytes: events.received.bytes,
             },
             cache: Cache {
-                bytes: cache.cache_size,
-                in_use_bytes: cache.inuse_bytes,
-                limit_bytes: u64::from(cache.limit_cache_size) << 20,
-                entries: cache.count,
-                hits: cache.hit,
-                misses: cache.miss,
-                evictions: cache.evict,
-                invalidations: cache.remove,
-                refusals: cache.full + cache.failed,
+                bytes: cache.bytes.now,
+                in_use_bytes: cache.bytes_in_use.now,
+                limit_bytes: cache.limit_bytes,
+                entries: cache.entries.now,
+                hits: cache.hits,
+                misses: cache.misses,
+                evictions: cache.evictions,
+                invalidations: cache.invalidations,
+                refusals: cache.refusals + cache.failures,
             },
         }
     }
 }
 
 impl Peer {
-    fn new(connection: &status::Connection, now: u64) -> Self {
-        let record = &connection.record;
+    fn new(connection: &snapshot::Connection, now: Duration) -> Self {
         let lanes = connection.lanes.iter().enumerate();
         Self {
-            id: record.id,
-            address: match record.rem_gid {
-                gid if gid == [0; 16] => format!("lid {:#x}", record.rem_lid),
-                gid => address(gid),
+            id: connection.id.into(),
+            address: match connection.peer {
+                PeerAddress::Lid(lid) => format!("lid {lid:#x}"),
+                PeerAddress::Gid(gid) => address(gid),
             },
             lanes: lanes.map(|(i, lane)| Lane::new(i, lane, now)).collect(),
         }
@@ -244,49 +241,47 @@ impl Peer {
 }
 
 impl Lane {
-    fn new(index: usize, lane: &rv_status_lane, now: u64) -> Self {
-        let stats = &lane.stats;
-        let flag = |bit| u32::from(stats.flags) & bit != 0;
-        let (server, was_up) = (
-            flag(RV_CONN_STAT_FLAG_SERVER),
-            flag(RV_CONN_STAT_FLAG_WAS_CONNECTED),
-        );
-        let between = if was_up {
+    fn new(index: usize, lane: &snapshot::Lane, now: Duration) -> Self {
+        let counters = &lane.counters;
+        let between = if counters.was_connected {
             Health::Recovering
         } else {
             Health::Starting
         };
         let (state, health) = match lane.state {
-            RV_LANE_INIT => ("init", between),
-            RV_LANE_WAITING => ("waiting", between),
-            RV_LANE_RESOLVING => ("resolving", between),
-            RV_LANE_CONNECTING => ("connecting", between),
-            RV_LANE_CONNECTED => ("connected", Health::Up),
-            RV_LANE_DISCONNECTING => ("disconnecting", between),
-            RV_LANE_DELAY => ("delay", between),
-            RV_LANE_ERROR => ("error", Health::Failed),
-            RV_LANE_CLOSED => ("closed", Health::Closed),
+            LaneState::Init => ("init", between),
+            LaneState::Waiting => ("waiting", between),
+            LaneState::Resolving => ("resolving", between),
+            LaneState::Connecting => ("connecting", between),
+            LaneState::Connected => ("connected", Health::Up),
+            LaneState::Disconnecting => ("disconnecting", between),
+            LaneState::Delay => ("delay", between),
+            LaneState::Error => ("error", Health::Failed),
+            LaneState::Closed => ("closed", Health::Closed),
             _ => ("unknown", between),
         };
-        let credits = lane.features & RV_LANE_FEATURE_CREDITS != 0;
         Self {
             index,
-            role: if server { "server" } else { "client" },
+            role: if counters.is_server {
+                "server"
+            } else {
+                "client"
+            },
             state,
             health,
-            features: credits.then_some("credits").into_iter().collect(),
-            recoveries: stats.conn_recovery,
-            writes_in_flight: stats.outstand_send_write,
+            features: lane.uses_credits.then_some("credits").into_iter().collect(),
+            recoveries: counters.recoveries,
+            writes_in_flight: counters.writes_in_flight,
             traffic: Traffic {
-                sent_writes: stats.post_write,
-                sent_bytes: stats.post_write_bytes,
-                failed_writes: stats.send_write_cqe_fail,
-                received_writes: stats.recv_write_cqe,
-                received_bytes: stats.recv_write_bytes,
+                sent_writes: counters.writes.posted,
+                sent_bytes: counters.bytes_posted,
+                failed_writes: counters.writes.failed,
+                received_writes: counters.received.writes,
+                received_bytes: counters.received.bytes,
             },
-            last_error: (lane.error_time_ns != 0).then(|| LaneError {
-                message: name(&lane.error),
-                age_seconds: seconds(now.saturating_sub(lane.error_time_ns)),
+            last_error: lane.last_error.as_ref().map(|error| LaneError {
+                message: name(&error.message),
+                age_seconds: now.saturating_sub(error.time).as_secs_f64(),
             }),
         }
     }
@@ -338,17 +333,13 @@ impl std::iter::Sum for Traffic {
     }
 }
 
-fn name(field: &[c_char]) -> String {
-    printable(&status::name_bytes(field))
+fn name(name: &OsStr) -> String {
+    printable(name.as_encoded_bytes())
 }
 
 /// On RoCE, the IP address.
 pub fn address(gid: impl Into<Ipv6Addr>) -> String {
     gid.into().to_canonical().to_string()
-}
-
-fn seconds(nanoseconds: u64) -> f64 {
-    nanoseconds as f64 / 1e9
 }
 
 /// The number, if it has no name. On a cluster a lookup may go to a server, so each is made once.

@@ -4,7 +4,7 @@
 
 use crate::model::Node;
 use anyhow::Result;
-use rv::{Errno, raw, sys::RV_CAP_STATUS};
+use rv::{Capability, Errno};
 use std::{fmt, path::Path};
 
 /// Why the module cannot be asked.
@@ -29,10 +29,10 @@ impl fmt::Display for Unavailable {
 impl std::error::Error for Unavailable {}
 
 /// Opens `/dev/rv`, whichever module provides it.
-pub fn open_any() -> Result<raw::File, Unavailable> {
-    raw::File::open().map_err(|errno| {
+pub fn open_any() -> Result<rv::Module, Unavailable> {
+    rv::Module::open().map_err(|error| {
         if Path::new("/sys/module/rv").exists() {
-            Unavailable::CannotOpen(errno)
+            Unavailable::CannotOpen(error.errno())
         } else {
             Unavailable::NotLoaded
         }
@@ -41,23 +41,21 @@ pub fn open_any() -> Result<raw::File, Unavailable> {
 
 /// A module that reports its status.
 pub struct Module {
-    file: raw::File,
+    module: rv::Module,
     pub abi: String,
 }
 
 impl Module {
     pub fn open() -> Result<Self, Unavailable> {
-        let file = open_any()?;
-        match file.negotiate() {
-            Ok(module) if module.capability & RV_CAP_STATUS != 0 => Ok(Self {
-                file,
-                abi: format!("{}.{}", module.major_rev, module.minor_rev),
-            }),
-            _ => Err(Unavailable::Foreign),
+        let module = open_any()?;
+        if !module.has(Capability::Status) {
+            return Err(Unavailable::Foreign);
         }
+        let abi = module.version().to_string();
+        Ok(Self { module, abi })
     }
 
     pub fn snapshot(&self) -> Result<Node> {
-        Ok(Node::new(&rv::status::Node::read(&self.file)?, &self.abi))
+        Ok(Node::new(&self.module.snapshot()?, &self.abi))
     }
 }

@@ -63,7 +63,7 @@ pub fn ping(options: &cli::Ping) -> Result<Report<Latency>> {
             let sent = session.send(serial)?;
             let (tag, len) = session.answer()?;
             times.push(start.elapsed().as_nanos() as f64 / 1e3);
-            let intact = tag == sent && session.pattern.is_in(session.inbox, tag, len);
+            let intact = tag == sent && session.pattern.is_in(session.receive_buffer, tag, len);
             ensure!(intact, "ping {} came back with the wrong data", serial + 1);
         }
         times.sort_by(f64::total_cmp);
@@ -116,7 +116,7 @@ struct Session<'a> {
     remote: &'a Remote,
     pattern: &'a Pattern,
     source: &'a Registration<'a>,
-    inbox: &'a Buffer,
+    receive_buffer: &'a Buffer,
 }
 
 impl Session<'_> {
@@ -149,12 +149,12 @@ fn call<T>(
     measure: impl FnOnce(&mut Session<'_>) -> Result<T>,
 ) -> Result<Report<T>> {
     module::open_any()?;
-    let mut control = Control::new(dial(target)?, target.meeting.timeout)?;
+    let mut control = Control::new(connect_control(target)?, target.network.timeout)?;
     let (key, seed) = (fastrand::u64(..), fastrand::u64(..));
     let run = |control: &mut Control| {
-        let link = Link::open(control, &target.meeting, key)?;
-        let inbox = buffers(1, if echo { size } else { 1 })?;
-        let (_exposed, offer) = link.expose(&inbox)?;
+        let link = Link::open(control, &target.network, key)?;
+        let receive_buffer = buffers(1, if echo { size } else { 1 })?;
+        let (_exposed, offer) = link.expose(&receive_buffer)?;
         let pattern = Pattern::new(seed, size, depth);
         let source = link.registered(size, link.endpoint.register(&pattern.bytes))?;
         control.send(&Request {
@@ -175,7 +175,7 @@ fn call<T>(
             remote: &remote,
             pattern: &pattern,
             source: &source,
-            inbox: &inbox[0],
+            receive_buffer: &receive_buffer[0],
         })?;
         control.send(&())?;
         // The server hangs up once its last write is acknowledged, which needs this end.
@@ -195,11 +195,11 @@ fn call<T>(
     run(&mut control).inspect_err(|error| control.give_up(error))
 }
 
-fn dial(cli::Target { address, meeting }: &cli::Target) -> Result<TcpStream> {
-    let candidates = (address.as_str(), meeting.port).to_socket_addrs();
+fn connect_control(cli::Target { address, network }: &cli::Target) -> Result<TcpStream> {
+    let candidates = (address.as_str(), network.port).to_socket_addrs();
     let mut failure = anyhow!("{address} has no address");
     for candidate in candidates.with_context(|| format!("cannot look up {address}"))? {
-        failure = match TcpStream::connect_timeout(&candidate, meeting.timeout) {
+        failure = match TcpStream::connect_timeout(&candidate, network.timeout) {
             Ok(stream) => return Ok(stream),
             Err(error) if error.kind() == ErrorKind::ConnectionRefused => {
                 anyhow!("nothing listens on {candidate}; run `rvctl serve` there")

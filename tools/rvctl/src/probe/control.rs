@@ -95,7 +95,7 @@ impl Control {
     }
 
     /// Whether [`Self::receive`] has a message, or the end of the connection, to report.
-    pub fn has_news(&self) -> bool {
+    pub fn is_readable(&self) -> bool {
         let mut socket = [PollFd::new(self.0.get_ref().as_fd(), PollFlags::POLLIN)];
         !self.0.buffer().is_empty() || poll(&mut socket, PollTimeout::ZERO).is_ok_and(|n| n > 0)
     }

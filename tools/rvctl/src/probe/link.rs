@@ -3,7 +3,7 @@
 //! One end of a measurement's job.
 
 use super::control::{Control, Offer};
-use crate::{cli::Meeting, module, text};
+use crate::{cli::NetworkOptions, module, text};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use rv::{Buffer, Config, Connection, Endpoint, Errno, Event, Exposed, Peer, Port};
 use rv::{RemoteBuffer, Write};
@@ -15,7 +15,7 @@ use std::{
 /// A wake-up costs more than a round trip on a fast link, so a wait starts with polling.
 const SPIN: Duration = Duration::from_micros(200);
 /// How often a wait looks at the TCP connection.
-const NAP: Duration = Duration::from_millis(50);
+const CONTROL_POLL_PERIOD: Duration = Duration::from_millis(50);
 
 pub struct Link {
     pub endpoint: Endpoint,
@@ -30,7 +30,7 @@ pub struct Remote {
 }
 
 impl Link {
-    pub fn open(control: &Control, meeting: &Meeting, key: u64) -> Result<Self> {
+    pub fn open(control: &Control, network: &NetworkOptions, key: u64) -> Result<Self> {
         module::open_any()?;
         let config = Config {
             // The nodes' defaults may differ.
@@ -39,8 +39,8 @@ impl Link {
             ..Config::new(&key.to_be_bytes())
         };
         Ok(Self {
-            endpoint: Endpoint::open(&choose_port(control, meeting)?, &config)?,
-            timeout: meeting.timeout,
+            endpoint: Endpoint::open(&choose_port(control, network)?, &config)?,
+            timeout: network.timeout,
         })
     }
 
@@ -93,9 +93,9 @@ impl Link {
         let (ours, theirs) = (nix::unistd::getuid().as_raw(), remote.uid);
         let start = Instant::now();
         let connected = loop {
-            match remote.connection.wait_connected(NAP) {
+            match remote.connection.wait_connected(CONTROL_POLL_PERIOD) {
                 Err(error) if error.errno() == Errno::ETIMEDOUT => {
-                    if control.has_news() {
+                    if control.is_readable() {
                         control.receive::<()>()?;
                     } else if start.elapsed() < self.timeout {
                         continue;
@@ -132,13 +132,13 @@ impl Link {
         loop {
             let event = match self.endpoint.try_event() {
                 None if start.elapsed() < SPIN => continue,
-                None => self.endpoint.wait_event(Some(NAP))?,
+                None => self.endpoint.wait_event(Some(CONTROL_POLL_PERIOD))?,
                 event => event,
             };
             match event {
                 Some(Event::Received { tag, len, .. }) => return Ok(Some((tag, len))),
                 Some(Event::Sent { status, .. }) if status.is_success() => {}
-                _ if control.has_news() => return Ok(None),
+                _ if control.is_readable() => return Ok(None),
                 Some(Event::Sent { status, .. }) => bail!("a write failed: {status}"),
                 None => ensure!(
                     start.elapsed() < self.timeout,
@@ -155,14 +155,14 @@ pub fn buffers(count: u32, size: usize) -> rv::Result<Vec<Buffer>> {
 }
 
 /// InfiniBand's GIDs have nothing to do with IP addresses, so there the first port is the default.
-fn choose_port(control: &Control, meeting: &Meeting) -> Result<Port> {
-    let address = meeting.from.map_or_else(|| control.local_address(), Ok)?;
+fn choose_port(control: &Control, network: &NetworkOptions) -> Result<Port> {
+    let address = network.from.map_or_else(|| control.local_address(), Ok)?;
     let ports = Port::all().context("cannot list the RDMA ports")?;
     let named = ports
         .iter()
         .find(|port| port.gid.to_canonical() == address.to_canonical());
     let infiniband = ports.iter().find(|port| port.lid.is_some());
-    let port = named.or(infiniband.filter(|_| meeting.from.is_none()));
+    let port = named.or(infiniband.filter(|_| network.from.is_none()));
     port.cloned().with_context(|| {
         format!("no RDMA device has the address {address}; choose one with --from")
     })

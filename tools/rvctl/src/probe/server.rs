@@ -14,18 +14,18 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener};
 
 pub fn serve(options: &cli::Serve) -> Result<()> {
     module::open_any()?;
-    let meeting = &options.meeting;
+    let network = &options.network;
     // The second is for hosts without IPv6.
     let all: [IpAddr; 2] = [Ipv6Addr::UNSPECIFIED.into(), Ipv4Addr::UNSPECIFIED.into()];
-    let addresses = all.map(|any| SocketAddr::new(options.bind.unwrap_or(any), meeting.port));
+    let addresses = all.map(|any| SocketAddr::new(options.bind.unwrap_or(any), network.port));
     let listener = TcpListener::bind(&addresses[..])
-        .with_context(|| format!("cannot listen on TCP port {}", meeting.port))?;
+        .with_context(|| format!("cannot listen on TCP port {}", network.port))?;
     print(&format!("listening on {}\n", listener.local_addr()?))?;
     loop {
         let (stream, caller) = listener.accept().context("cannot accept a caller")?;
         let caller = caller.ip().to_canonical();
-        let outcome = Control::new(stream, meeting.timeout).and_then(|mut control| {
-            answer(&mut control, meeting).inspect_err(|error| control.give_up(error))
+        let outcome = Control::new(stream, network.timeout).and_then(|mut control| {
+            answer(&mut control, network).inspect_err(|error| control.give_up(error))
         });
         match outcome.context(caller) {
             Ok(writes) => print(&format!("{caller}: answered {writes} writes\n"))?,
@@ -38,10 +38,10 @@ pub fn serve(options: &cli::Serve) -> Result<()> {
     }
 }
 
-fn answer(control: &mut Control, meeting: &cli::Meeting) -> Result<u64> {
+fn answer(control: &mut Control, network: &cli::NetworkOptions) -> Result<u64> {
     let request: Request = control.receive()?;
     request.check()?;
-    let link = Link::open(control, meeting, request.key)?;
+    let link = Link::open(control, network, request.key)?;
     let slots = buffers(request.depth, request.size)?;
     let (exposed, offer) = link.expose(&slots)?;
     let pattern = Pattern::new(request.seed, request.size, request.depth);

@@ -165,7 +165,7 @@ mod tests {
             jobs: vec![job],
             ..Default::default()
         });
-        Node::new(&node, "1.6")
+        Node::new(&(&node).into(), "1.6")
     }
 
     fn screen() -> Screen {
