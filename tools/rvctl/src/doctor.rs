@@ -4,6 +4,7 @@
 
 mod fabric;
 mod libfabric;
+mod mode;
 
 use crate::{
     cli,
@@ -72,7 +73,9 @@ impl Verdict {
 
 pub fn examine(options: &cli::Doctor) -> Diagnosis {
     let mut findings = vec![("module", module())];
-    findings.extend(fabric::examine());
+    let (fabric, ports) = fabric::examine();
+    findings.extend(fabric);
+    findings.extend(mode::examine(&ports).map(|finding| ("mode", finding)));
     findings.push(("memlock", memlock()));
     let libfabric = libfabric::examine(options.libfabric.as_deref());
     findings.push(("libfabric", libfabric));

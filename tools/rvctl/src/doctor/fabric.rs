@@ -16,41 +16,46 @@ const DEVICES: &str = "/sys/class/infiniband";
 const VERBS_DEVICES: &str = "/sys/class/infiniband_verbs";
 
 /// What a check makes of one device or port: a description, and whether it is fit for use.
-type Outcome = Result<String, String>;
+pub type Outcome = Result<String, String>;
 
-pub fn examine() -> Vec<(&'static str, Finding)> {
+/// Gives an address of each port that has passed them all, too.
+pub fn examine() -> (Vec<(&'static str, Finding)>, Vec<Port>) {
     let devices = entries(Path::new(DEVICES));
     if devices.is_empty() {
         let remedy = "Load the NIC's RDMA driver (irdma, mlx5_ib), or add soft-RoCE: \
                       `rdma link add rxe0 type rxe netdev INTERFACE`.";
         let finding = Verdict::Problem.because("there is no RDMA device", remedy);
-        return vec![("device", finding)];
+        return (vec![("device", finding)], Vec::new());
     }
     let mut findings = Vec::new();
-    let mut sift = |name, candidates: Vec<PathBuf>, check: &dyn Fn(&Path) -> Outcome, remedy| {
-        let outcomes: Vec<_> = candidates.iter().map(|path| check(path)).collect();
-        findings.extend(judge(&outcomes, remedy).map(|finding| (name, finding)));
-        let passed = candidates.into_iter().zip(outcomes);
-        let passed = passed.filter_map(|(path, outcome)| outcome.is_ok().then_some(path));
-        passed.collect::<Vec<_>>()
-    };
+    let mut check_each =
+        |name, candidates: Vec<PathBuf>, check: &dyn Fn(&Path) -> Outcome, remedy| {
+            let outcomes: Vec<_> = candidates.iter().map(|path| check(path)).collect();
+            findings.extend(judge(&outcomes, remedy).map(|finding| (name, finding)));
+            let passed = candidates.into_iter().zip(outcomes);
+            let passed = passed.filter_map(|(path, outcome)| outcome.is_ok().then_some(path));
+            passed.collect::<Vec<_>>()
+        };
 
     let remedy = "Run `modprobe ib_uverbs`, and install rdma-core, whose udev rules let every user \
                   open /dev/infiniband/uverbs*.";
-    let devices = sift("device", devices, &verbs_access, remedy);
+    let devices = check_each("device", devices, &verbs_access, remedy);
     let ports = devices.iter().flat_map(|path| entries(&path.join("ports")));
     let remedy = "Check the cable, and `ip link set INTERFACE up`. InfiniBand also needs a subnet \
                   manager.";
-    let ports = sift("port", ports.collect(), &port_state, remedy);
+    let ports = check_each("port", ports.collect(), &port_state, remedy);
     let addresses = Port::all().unwrap_or_default();
     let remedy = "RoCE v2 needs an IP address that is not link-local: \
                   `ip address add ADDRESS/PREFIX dev INTERFACE`.";
-    sift("gid", ports, &|port| usable_gid(port, &addresses), remedy);
-    findings
+    let ports = check_each("gid", ports, &|port| usable_gid(port, &addresses), remedy);
+    let usable = ports
+        .iter()
+        .filter_map(|port| first_usable(port, &addresses));
+    (findings, usable.cloned().collect())
 }
 
 /// One that is fit is enough for a job.
-fn judge(outcomes: &[Outcome], remedy: &str) -> Option<Finding> {
+pub fn judge(outcomes: &[Outcome], remedy: &str) -> Option<Finding> {
     let all = outcomes.iter().map(|(Ok(text) | Err(text))| text.as_str());
     let detail = all.collect::<Vec<_>>().join("; ");
     match outcomes.iter().filter(|outcome| outcome.is_ok()).count() {
@@ -89,16 +94,19 @@ fn port_state(port: &Path) -> Outcome {
     }
 }
 
-fn usable_gid(port: &Path, addresses: &[Port]) -> Outcome {
-    let name = port_name(port);
+fn first_usable<'a>(port: &Path, addresses: &'a [Port]) -> Option<&'a Port> {
     let device = port.ancestors().nth(2).and_then(Path::file_name);
-    let here = addresses.iter().filter(|it| {
+    let mut here = addresses.iter().filter(|it| {
         device.is_some_and(|device| device.to_string_lossy() == it.device)
             && port.ends_with(it.number.to_string())
     });
     // PSM3 passes over link-local addresses on Ethernet.
-    let mut usable = here.filter(|it| it.lid.is_some() || !it.gid.is_unicast_link_local());
-    match usable.next() {
+    here.find(|it| it.lid.is_some() || !it.gid.is_unicast_link_local())
+}
+
+fn usable_gid(port: &Path, addresses: &[Port]) -> Outcome {
+    let name = port_name(port);
+    match first_usable(port, addresses) {
         Some(it) => Ok(format!(
             "{name} has {} at index {}",
             address(it.gid),
