@@ -100,10 +100,25 @@ pub fn run(options: &Options, suites: &[Suite]) -> ExitCode {
         return ExitCode::SUCCESS;
     }
     println!("KTAP version 1");
-    report(options, &chosen).unwrap_or_else(|reason| {
+    let outcome = check_filters(options, suites).and_then(|()| report(options, &chosen));
+    outcome.unwrap_or_else(|reason| {
         println!("Bail out! {reason}");
         ExitCode::FAILURE
     })
+}
+
+/// A misspelt name would leave its tests out without a word.
+fn check_filters(options: &Options, suites: &[Suite]) -> Result<(), String> {
+    let names = suites.iter().flat_map(|&(suite, tests)| {
+        tests
+            .iter()
+            .map(move |test| format!("{suite}.{}", test.name))
+    });
+    let is_unknown = |part: &&String| !names.clone().any(|name| name.contains(*part));
+    match options.filters.iter().find(is_unknown) {
+        Some(part) => Err(format!("no test has '{part}' in its name")),
+        None => Ok(()),
+    }
 }
 
 fn choose(options: &Options, suites: &[Suite]) -> Vec<(String, Test)> {

@@ -5,8 +5,6 @@
 //! `harness` chooses, runs and reports tests, `fixture` has what they share, and `cases` has the
 //! tests themselves.
 
-#![allow(dead_code, unused_imports, reason = "not every fixture has a user yet")]
-
 mod cases;
 mod fixture;
 mod harness;
