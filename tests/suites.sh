@@ -13,7 +13,7 @@ TEST_SUITES=(rustfmt shellcheck clippy no-user-mr host make "${GUEST_SUITES[@]}"
 # shellcheck disable=SC2034 # scripts/soak reads it.
 SOAK_SUITES=(
 	models campaigns slow-debug two-node-debug campaigns-debug fuzz-debug
-	psm3-modes psm3-jobs psm3-faults mpi
+	psm3-modes psm3-jobs psm3-faults no-kernel-mode-debug mpi
 	older-kernel packages in-tree clone vm
 )
 
@@ -77,7 +77,7 @@ test_rvctl() {
 }
 
 test_psm3() {
-	real_clients psm3 transfer:rdma1:1048577 outage:silence:n1:n2
+	real_clients psm3 transfer:{default:1048577,rdma1:16385} outage:silence:n1:n2
 }
 
 test_mpi() {
@@ -128,6 +128,10 @@ soak_fuzz_debug() {
 
 soak_psm3_modes() {
 	real_clients psm3 transfer:{rdma1,rdma2,rdma3,rdma0+sdma,rdma1+sdma}:{16385,64001,1048576,5000003}
+}
+
+soak_no_kernel_mode_debug() {
+	ktap scripts/vm --nodes 2 --cpus 1 --nic hfi1 -- tests/psm3/run no-kernel-mode
 }
 
 soak_psm3_jobs() {

@@ -1,60 +1,48 @@
 # SPDX-License-Identifier: GPL-2.0
 # shellcheck shell=bash
-# Runs suites and counts their results. A suite is a function that calls
-# `check`, `cargo_tests` or `ktap` once or more.
+# Runs suites. A suite is a function that calls `check`, `cargo_tests` or `ktap`
+# once or more. tests/tally judges what those print.
 
-passed=0
-failures=()
+failed_runs=0
 
-# logged COMMAND...: shows the output and keeps it in $log. Sets `status`.
-logged() {
+# Takes a copy of rv-tally, so that a rebuild leaves this run alone.
+start_tally() {
+	TALLY=$(mktemp -d)
+	trap 'rm -rf "$TALLY"' EXIT
+	workspace_cargo build --quiet --package rv-tally "${GUEST_PROFILE[@]}" ||
+		{ printf 'FAILED building rv-tally\n0 passed, 1 failed\n' && exit 1; }
+	cp "$TOOLS/rv-tally" "$TALLY"
+	touch "$TALLY/results"
+}
+
+# record FORMAT LABEL COMMAND...: shows the output, and adds it to the suite's log.
+record() {
+	local status
 	set +e
 	(
 		set -e
-		"$@"
-	) 2>&1 </dev/null | tee "$log"
+		"${@:3}"
+	) 2>&1 </dev/null | tee "$TALLY/output" | tee --append "$log"
 	status=${PIPESTATUS[0]}
 	set -e
+	runs_of_suite=$((runs_of_suite + 1))
+	"$TALLY/rv-tally" "$1" "$2" "$status" <"$TALLY/output" >>"$TALLY/results" ||
+		failed_runs=$((failed_runs + 1))
 }
 
 # check COMMAND...: one test, which passes if COMMAND does.
 check() {
-	logged "$@"
-	if ((status)); then failures+=("$suite: $*"); else passed=$((passed + 1)); fi
+	record check "$suite: $*" "$@"
 }
 
-# tally PASS FAIL: counts the lines of the log that match each pattern. A run
-# that fails without naming a test, or that names none at all, is one failure.
-tally() {
-	local good line before=${#failures[@]}
-	good=$(grep -aE "$1" "$log" | grep -acvE "$2") || true
-	passed=$((passed + good))
-	while IFS= read -r line; do
-		failures+=("$suite: $line")
-	done < <(grep -aE "$2" "$log")
-	if ((${#failures[@]} == before)); then
-		if ((status)); then
-			failures+=("$suite: exit status $status")
-		elif ((good == 0)); then
-			failures+=("$suite: ran no test")
-		fi
-	fi
-}
-
-# cargo_tests COMMAND...: for Rust's test harness. An ignored test has failed.
+# cargo_tests COMMAND...: for Rust's test harness.
 cargo_tests() {
-	logged "$@"
-	tally '^test .* \.\.\. ok$' '^test .* \.\.\. (FAILED|ignored)'
+	record cargo "$suite" "$@"
 }
 
-# ktap COMMAND...: for KTAP. A skipped test has failed, and so has a missing one.
+# ktap COMMAND...
 ktap() {
-	local planned reported
-	logged "$@"
-	tally '^ok ' '^not ok |^ok .*# *(SKIP|skip)'
-	planned=$(awk -F '[.][.]' '/^1\.\.[0-9]+/ { sum += $2 } END { print sum + 0 }' "$log")
-	reported=$(grep -acE '^(not )?ok ' "$log") || true
-	((planned == reported)) || failures+=("$suite: $reported results of $planned planned")
+	record ktap "$suite" "$@"
 }
 
 # select_suites PREFIX KNOWN-ARRAY NAME...: sets `selected`, to all if none is named.
@@ -71,13 +59,15 @@ select_suites() {
 
 # run_suite PREFIX NAME [LABEL]
 run_suite() {
-	local suite=${3:-$2} log=$OUT/$1-$2.log start=$SECONDS before=${#failures[@]} status verdict=passed
-	local cpu used
+	local suite=${3:-$2} log=$OUT/$1-$2.log start=$SECONDS before=$failed_runs verdict=passed
+	local cpu used runs_of_suite=0
 	read_cpu_time
 	used=$cpu
 	echo "=== $suite"
+	: >"$log"
 	"$1_${2//-/_}"
-	((${#failures[@]} == before)) || verdict=FAILED
+	((runs_of_suite)) || ktap true
+	((failed_runs == before)) || verdict=FAILED
 	read_cpu_time
 	echo "=== $suite $verdict in $((SECONDS - start)) s, and $((cpu - used)) s of CPU"
 }
@@ -89,7 +79,5 @@ start_debug_kernel() {
 }
 
 print_summary() {
-	((${#failures[@]} == 0)) || printf 'FAILED %s\n' "${failures[@]}"
-	echo "$passed passed, ${#failures[@]} failed"
-	((${#failures[@]} == 0))
+	"$TALLY/rv-tally" summary <"$TALLY/results" && ((failed_runs == 0))
 }

@@ -4,7 +4,7 @@
 //!
 //! `docs/performance.md` has the method.
 
-mod lab;
+mod machine;
 mod meter;
 mod paths;
 mod report;
@@ -13,7 +13,7 @@ mod steps;
 mod worker;
 
 use clap::Parser;
-use lab::Lab;
+use machine::Machine;
 use report::Summary;
 use rows::{ROWS, Row};
 use std::{fs, num::NonZeroUsize, path::PathBuf, process::ExitCode};
@@ -48,8 +48,8 @@ fn select(names: &[String]) -> Result<Vec<&'static Row>> {
     Ok(ROWS.iter().filter(wanted).collect())
 }
 
-fn measure(lab: &Lab, row: &Row, rounds: usize) -> Result<Vec<Summary>> {
-    let rounds = (0..rounds).map(|_| lab::catch(|| (row.run)(lab)));
+fn measure(machine: &Machine, row: &Row, rounds: usize) -> Result<Vec<Summary>> {
+    let rounds = (0..rounds).map(|_| machine::catch(|| (row.run)(machine)));
     Ok(report::summarise(&rounds.collect::<Result<Vec<_>>>()?))
 }
 
@@ -62,11 +62,11 @@ fn run(options: &Options) -> Result<()> {
         return Ok(());
     }
 
-    let lab = Lab::new(options.windows.as_deref())?;
+    let machine = Machine::new(options.windows.as_deref())?;
     let (mut all, mut failed) = (Vec::new(), Vec::new());
     println!("{}", report::heading());
     for row in rows {
-        match measure(&lab, row, options.rounds.map_or(row.rounds, Into::into)) {
+        match measure(&machine, row, options.rounds.map_or(row.rounds, Into::into)) {
             Ok(summaries) => {
                 summaries.iter().for_each(|summary| println!("{summary}"));
                 all.extend(summaries.iter().map(Summary::to_json));

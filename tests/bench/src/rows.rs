@@ -11,10 +11,10 @@ mod psm3;
 mod setup;
 mod writes;
 
-use crate::{Result, lab::Lab, report::Figure};
+use crate::{Result, machine::Machine, report::Figure};
 
 /// Measures one round: rv and then its baseline, so that repeated rounds interleave the two.
-type Round = fn(&Lab) -> Result<Vec<Figure>>;
+type Round = fn(&Machine) -> Result<Vec<Figure>>;
 
 pub struct Row {
     pub section: &'static str,

@@ -2,7 +2,7 @@
 
 //! The steps of a rank that rows measure, with waits that cost the same however long they last.
 
-use crate::{Result, lab::sleep_until};
+use crate::{Result, machine::sleep_until};
 use rv::{Buffer, Config, Port, raw, sys::rv_post_write_params_in};
 use rv_fixture::{Conn, Mr, PAGE, Rank, WRITABLE, address, pages};
 

@@ -4,7 +4,7 @@
 
 use crate::{
     Result,
-    lab::{Lab, expect},
+    machine::{Machine, expect},
     paths,
     report::{Figure, INSTRUCTIONS},
     steps::{Span, cache, resident_pages},
@@ -31,36 +31,38 @@ fn refused_ioctl(file: &File) -> Result<()> {
     }
 }
 
-fn hits_among(lab: &Lab, name: &str, entries: usize, target: f64) -> Result<Vec<Figure>> {
-    let [node] = lab.nodes()?;
+fn hits_among(machine: &Machine, name: &str, entries: usize, target: f64) -> Result<Vec<Figure>> {
+    let [node] = machine.nodes()?;
     let buffer = resident_pages(entries);
-    let (rank, pages) = (Rank::attach(node, &lab.new_job()), Span::whole(&buffer));
+    let (rank, pages) = (Rank::attach(node, &machine.new_job()), Span::whole(&buffer));
     (0..entries).try_for_each(|page| cache(&rank, pages.page(page)))?;
 
     let hit = |turn| cache(&rank, pages.page(scatter(turn, entries)));
-    let cost = lab.meter.each(name, HITS, hit)?;
+    let cost = machine.meter.each(name, HITS, hit)?;
     expect("hits", rank.cache_stats().hit, HITS)?;
 
     let refuse = |_| refused_ioctl(&rank.file).and_then(|()| refused_ioctl(&rank.file));
-    let baseline = lab.meter.each(&format!("{name} baseline"), HITS, refuse)?;
+    let baseline = machine
+        .meter
+        .each(&format!("{name} baseline"), HITS, refuse)?;
     let figure = Figure::new(name, cost, INSTRUCTIONS).beside("two refused ioctls", baseline);
     Ok(vec![figure.ratio_at_most(target)])
 }
 
-pub fn hit(lab: &Lab) -> Result<Vec<Figure>> {
-    hits_among(lab, "hit", 1, 1.35)
+pub fn hit(machine: &Machine) -> Result<Vec<Figure>> {
+    hits_among(machine, "hit", 1, 1.35)
 }
 
-pub fn hit_among_many(lab: &Lab) -> Result<Vec<Figure>> {
-    hits_among(lab, "hit-2000", ENTRIES, 1.45)
+pub fn hit_among_many(machine: &Machine) -> Result<Vec<Figure>> {
+    hits_among(machine, "hit-2000", ENTRIES, 1.45)
 }
 
 /// The job is new, so its pool has no MR to offer.
-pub fn miss(lab: &Lab) -> Result<Vec<Figure>> {
-    let [node] = lab.nodes()?;
+pub fn miss(machine: &Machine) -> Result<Vec<Figure>> {
+    let [node] = machine.nodes()?;
     let buffer = resident_pages(ENTRIES);
-    let (rank, pages) = (Rank::attach(node, &lab.new_job()), Span::whole(&buffer));
-    let cost = lab
+    let (rank, pages) = (Rank::attach(node, &machine.new_job()), Span::whole(&buffer));
+    let cost = machine
         .meter
         .each("miss", ENTRIES, |page| cache(&rank, pages.page(page)))?;
     expect("misses", rank.cache_stats().miss, ENTRIES)?;
@@ -68,7 +70,7 @@ pub fn miss(lab: &Lab) -> Result<Vec<Figure>> {
 
     let pd = Context::open(&node.device)?.alloc_pd()?;
     let mut regions = Vec::with_capacity(ENTRIES);
-    let baseline = lab.meter.each("miss baseline", ENTRIES, |page| {
+    let baseline = machine.meter.each("miss baseline", ENTRIES, |page| {
         paths::register(&pd, pages.page(page)).map(|region| regions.push(region))
     })?;
     let figure = Figure::new("miss", cost, INSTRUCTIONS).beside("ibv_reg_mr", baseline);

@@ -5,7 +5,7 @@
 use super::cache::scatter;
 use crate::{
     Result,
-    lab::{Lab, expect},
+    machine::{Machine, expect},
     report::{Figure, INSTRUCTIONS},
     steps::{Span, cache, resident_pages},
 };
@@ -30,7 +30,13 @@ fn discard(page: Span) -> Result<()> {
 }
 
 /// One pass over a cache that holds the first `size` of `pages`, in the order of [`OPERATIONS`].
-fn pass(lab: &Lab, rank: &Rank, pages: Span, size: usize, number: usize) -> Result<[f64; 4]> {
+fn pass(
+    machine: &Machine,
+    rank: &Rank,
+    pages: Span,
+    size: usize,
+    number: usize,
+) -> Result<[f64; 4]> {
     let page = |turn| pages.page(scatter(number * TURNOVER + turn, size));
     let register = |turn| cache(rank, page(turn));
     let evict = |turn| {
@@ -43,10 +49,11 @@ fn pass(lab: &Lab, rank: &Rank, pages: Span, size: usize, number: usize) -> Resu
 
     let before = rank.cache_stats();
     let costs = [
-        lab.meter.each(&hit, HITS, register)?,
-        lab.meter.each(&evicted, TURNOVER, evict)?,
-        lab.meter.each(&miss, TURNOVER, register)?,
-        lab.meter
+        machine.meter.each(&hit, HITS, register)?,
+        machine.meter.each(&evicted, TURNOVER, evict)?,
+        machine.meter.each(&miss, TURNOVER, register)?,
+        machine
+            .meter
             .each(&invalidated, TURNOVER, |turn| discard(page(turn)))?,
     ];
     let after = rank.cache_stats();
@@ -59,22 +66,22 @@ fn pass(lab: &Lab, rank: &Rank, pages: Span, size: usize, number: usize) -> Resu
 }
 
 /// The cost of `munmap` of one resident page that was never registered.
-fn unrelated_munmap(lab: &Lab, label: &str) -> Result<f64> {
+fn unrelated_munmap(machine: &Machine, label: &str) -> Result<f64> {
     let buffers = Vec::from_iter((0..200).map(|_| resident_pages(1)));
-    lab.meter.instructions(label, buffers.len(), || {
+    machine.meter.instructions(label, buffers.len(), || {
         drop(buffers);
         Ok(())
     })
 }
 
-pub fn entries(lab: &Lab) -> Result<Vec<Figure>> {
-    let [node] = lab.nodes()?;
+pub fn entries(machine: &Machine) -> Result<Vec<Figure>> {
+    let [node] = machine.nodes()?;
     let [.., largest] = SIZES;
     let buffer = resident_pages(largest);
-    let without_rv = unrelated_munmap(lab, "entries/munmap baseline")?;
+    let without_rv = unrelated_munmap(machine, "entries/munmap baseline")?;
     let job = Config {
         cache_mib: CACHE_MIB,
-        ..lab.new_job()
+        ..machine.new_job()
     };
     let (rank, pages) = (Rank::attach(node, &job), Span::whole(&buffer));
 
@@ -87,7 +94,10 @@ pub fn entries(lab: &Lab) -> Result<Vec<Figure>> {
 
         let mut costs = [0.0; OPERATIONS.len()];
         for number in 0..PASSES {
-            for (mean, cost) in costs.iter_mut().zip(pass(lab, &rank, pages, size, number)?) {
+            for (mean, cost) in costs
+                .iter_mut()
+                .zip(pass(machine, &rank, pages, size, number)?)
+            {
                 *mean += cost / PASSES as f64;
             }
         }
@@ -97,7 +107,7 @@ pub fn entries(lab: &Lab) -> Result<Vec<Figure>> {
             figures.push(figure.beside("with 100 entries", first));
         }
         let name = format!("entries/{size}/munmap");
-        let munmap = Figure::new(&name, unrelated_munmap(lab, &name)?, INSTRUCTIONS);
+        let munmap = Figure::new(&name, unrelated_munmap(machine, &name)?, INSTRUCTIONS);
         figures.push(munmap.beside("without rv", without_rv));
     }
     // Before the buffer, or every entry would be invalidated first.

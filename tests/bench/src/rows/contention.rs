@@ -5,7 +5,7 @@
 use super::writes::SMALL;
 use crate::{
     Result,
-    lab::{Lab, catch},
+    machine::{Machine, catch},
     paths::{Burst, Path, RvPath, VerbsPath, WINDOW},
     report::{Figure, MICROSECONDS, Samples},
 };
@@ -68,8 +68,8 @@ fn stream<P: Path>(connect: impl Fn() -> Result<P> + Sync) -> Result<f64> {
 }
 
 /// Several ranks stream over one connection, or each over a QP of its own.
-pub fn shared_connection(lab: &Lab) -> Result<Vec<Figure>> {
-    let (nodes, job) = (lab.nodes()?, lab.new_job());
+pub fn shared_connection(machine: &Machine) -> Result<Vec<Figure>> {
+    let (nodes, job) = (machine.nodes()?, machine.new_job());
     let figure = Figure::new(
         "shared",
         stream(|| RvPath::new(nodes, &job, SMALL))?,
@@ -92,8 +92,8 @@ fn latencies<P: Path>(connect: impl Fn() -> Result<P> + Sync) -> Result<Samples>
 }
 
 /// A rank on each CPU posts a write and spins for its events, never giving the CPU up.
-pub fn busy_latency(lab: &Lab) -> Result<Vec<Figure>> {
-    let (nodes, job) = (lab.nodes()?, lab.new_job());
+pub fn busy_latency(machine: &Machine) -> Result<Vec<Figure>> {
+    let (nodes, job) = (machine.nodes()?, machine.new_job());
     let ours = latencies(|| RvPath::new(nodes, &job, SMALL))?;
     let baseline = latencies(|| VerbsPath::new(nodes, SMALL))?;
     let figure = |percent| {

@@ -7,7 +7,7 @@
 use super::setup::recover;
 use crate::{
     Result,
-    lab::Lab,
+    machine::Machine,
     meter::{await_freed_memory, kernel_kib},
     paths::connect_pair,
     report::{Figure, INSTRUCTIONS, KIB, MILLISECONDS, Samples},
@@ -31,7 +31,7 @@ const VERBS_DEPTH: u16 = 63;
 
 /// What one node has spent.
 #[derive(Clone, Copy, Default)]
-struct Footprint {
+struct Usage {
     qps: f64,
     kib: f64,
     milliseconds: f64,
@@ -42,35 +42,40 @@ fn count_qps() -> Result<f64> {
     Ok(devices[0]["qp"].as_f64().ok_or("rdma counts no QPs")?)
 }
 
-impl Footprint {
+impl Usage {
     /// Adds one node's share of `work`, which is `count` steps that are spread over `nodes`.
     fn grow(
         &mut self,
-        lab: &Lab,
+        machine: &Machine,
         label: &str,
         [count, nodes]: [usize; 2],
         work: impl FnOnce() -> Result<()>,
     ) -> Result<()> {
         let (qps, kib) = (count_qps()?, kernel_kib()?);
-        let cost = lab.meter.cost(label, count.max(1), work)?;
+        let cost = machine.meter.cost(label, count.max(1), work)?;
         self.milliseconds += cost.milliseconds * count as f64 / nodes as f64;
         self.kib += (kernel_kib()? - kib) / nodes as f64;
         self.qps += (count_qps()? - qps) / nodes as f64;
         Ok(())
     }
 
-    fn of_one_verbs_qp(lab: &Lab) -> Result<Self> {
-        let nodes = lab.nodes::<2>()?;
+    fn of_one_verbs_qp(machine: &Machine) -> Result<Self> {
+        let nodes = machine.nodes::<2>()?;
         let pd = Context::open(&nodes[0].device)?.alloc_pd()?;
         let cq = CompletionQueue::new(pd.context(), VERBS_DEPTH)?;
-        let (mut footprint, mut pairs) = (Self::default(), Vec::new());
+        let (mut usage, mut pairs) = (Self::default(), Vec::new());
         await_freed_memory();
-        footprint.grow(lab, "verbs pair", [VERBS_PAIRS, 2 * VERBS_PAIRS], || {
-            let connect = |_| connect_pair(nodes, &pd, [&cq, &cq], VERBS_DEPTH);
-            pairs = (0..VERBS_PAIRS).map(connect).collect::<Result<_>>()?;
-            Ok(())
-        })?;
-        Ok(footprint)
+        usage.grow(
+            machine,
+            "verbs pair",
+            [VERBS_PAIRS, 2 * VERBS_PAIRS],
+            || {
+                let connect = |_| connect_pair(nodes, &pd, [&cq, &cq], VERBS_DEPTH);
+                pairs = (0..VERBS_PAIRS).map(connect).collect::<Result<_>>()?;
+                Ok(())
+            },
+        )?;
+        Ok(usage)
     }
 
     fn beside(self, name: &str, qp: Self, pairs: usize) -> [Figure; 3] {
@@ -92,9 +97,9 @@ fn toggle_all(workers: &[Worker]) -> Result<()> {
 }
 
 /// Two nodes with the same number of ranks.
-pub fn ranks(lab: &Lab) -> Result<Vec<Figure>> {
-    let verbs_qp = Footprint::of_one_verbs_qp(lab)?;
-    let (nodes, job) = (lab.nodes::<2>()?, lab.new_job());
+pub fn ranks(machine: &Machine) -> Result<Vec<Figure>> {
+    let verbs_qp = Usage::of_one_verbs_qp(machine)?;
+    let (nodes, job) = (machine.nodes::<2>()?, machine.new_job());
     let join = |node: usize| {
         let rank = Rank::attach(&nodes[node % 2], &job);
         share_connection(&rank, &nodes[1 - node % 2]).unwrap();
@@ -103,9 +108,9 @@ pub fn ranks(lab: &Lab) -> Result<Vec<Figure>> {
     let workers = (2..2 * MOST_RANKS).map(|node| Worker::spawn(|| join(node)));
     let workers = Vec::from_iter(workers);
 
-    let (mut footprint, mut first) = (Footprint::default(), Vec::new());
+    let (mut usage, mut first) = (Usage::default(), Vec::new());
     await_freed_memory();
-    footprint.grow(lab, "ranks/1", [1, 2], || {
+    usage.grow(machine, "ranks/1", [1, 2], || {
         first = attach_each(nodes, &job);
         connect(&first[0], &first[1]).map(drop)
     })?;
@@ -117,14 +122,15 @@ pub fn ranks(lab: &Lab) -> Result<Vec<Figure>> {
         let name = format!("ranks/{count}");
         let joining = &workers[joined..2 * (count - 1)];
         if !joining.is_empty() {
-            footprint.grow(lab, &name, [joining.len(), 2], || toggle_all(joining))?;
+            usage.grow(machine, &name, [joining.len(), 2], || toggle_all(joining))?;
         }
         joined += joining.len();
-        figures.extend(footprint.beside(&name, verbs_qp, count * count));
+        figures.extend(usage.beside(&name, verbs_qp, count * count));
     }
 
     let close = |label, some: &[Worker]| {
-        lab.meter
+        machine
+            .meter
             .instructions(label, some.len(), || toggle_all(some))
     };
     let (few, rest) = workers.split_at(16);
@@ -138,27 +144,28 @@ pub fn ranks(lab: &Lab) -> Result<Vec<Figure>> {
 
 /// The instructions of a recovery, in which the server has to find the lane for a REQ.
 fn reconnection(
-    lab: &Lab,
+    machine: &Machine,
     label: &str,
     sender: &Rank,
     write: rv_post_write_params_in,
 ) -> Result<f64> {
-    let costs = (0..8).map(|_| Ok(recover(lab, label, sender, write)?.instructions));
+    let costs = (0..8).map(|_| Ok(recover(machine, label, sender, write)?.instructions));
     let costs = Samples::new(costs.collect::<Result<Vec<_>>>()?).ok_or("no samples")?;
     // The others include heartbeats of other lanes.
     Ok(costs.percentile(0))
 }
 
 /// One node with [`RANKS_BESIDE_PEERS`] ranks, each of which reaches every peer.
-pub fn peers(lab: &Lab) -> Result<Vec<Figure>> {
-    let verbs_qp = Footprint::of_one_verbs_qp(lab)?;
-    let ([node, peer_nodes @ ..], job) = (lab.nodes::<{ MOST_PEERS + 1 }>()?, lab.new_job());
+pub fn peers(machine: &Machine) -> Result<Vec<Figure>> {
+    let verbs_qp = Usage::of_one_verbs_qp(machine)?;
+    let ([node, peer_nodes @ ..], job) =
+        (machine.nodes::<{ MOST_PEERS + 1 }>()?, machine.new_job());
     let buffer = resident_pages(1);
     let peers = attach_each(peer_nodes, &job);
 
-    let (mut footprint, mut ranks) = (Footprint::default(), Vec::new());
+    let (mut usage, mut ranks) = (Usage::default(), Vec::new());
     await_freed_memory();
-    footprint.grow(lab, "peers/0", [RANKS_BESIDE_PEERS, 1], || {
+    usage.grow(machine, "peers/0", [RANKS_BESIDE_PEERS, 1], || {
         ranks = attach_each(&vec![node.clone(); RANKS_BESIDE_PEERS], &job);
         Ok(())
     })?;
@@ -170,11 +177,11 @@ pub fn peers(lab: &Lab) -> Result<Vec<Figure>> {
     };
 
     let (mut figures, mut reconnections) = (Vec::new(), Vec::new());
-    let (mut linked, mut handles) = (0, Footprint::default());
+    let (mut linked, mut handles) = (0, Usage::default());
     for count in PEER_COUNTS {
         let (name, span) = (format!("peers/{count}"), Span::whole(&buffer));
         let mut newest = None;
-        footprint.grow(lab, &name, [count - linked, 2], || {
+        usage.grow(machine, &name, [count - linked, 2], || {
             peers[linked..count - 1]
                 .iter()
                 .try_for_each(|peer| connect(first, peer).map(drop))?;
@@ -182,19 +189,19 @@ pub fn peers(lab: &Lab) -> Result<Vec<Figure>> {
             Ok(())
         })?;
         let steps = (count - linked) * others.len();
-        handles.grow(lab, "peers/handle", [steps, 1], || {
+        handles.grow(machine, "peers/handle", [steps, 1], || {
             peer_nodes[linked..count].iter().try_for_each(share)
         })?;
         linked = count;
-        let total = Footprint {
-            qps: footprint.qps + handles.qps,
-            kib: footprint.kib + handles.kib,
-            milliseconds: footprint.milliseconds + handles.milliseconds,
+        let total = Usage {
+            qps: usage.qps + handles.qps,
+            kib: usage.kib + handles.kib,
+            milliseconds: usage.milliseconds + handles.milliseconds,
         };
         figures.extend(total.beside(&name, verbs_qp, count * RANKS_BESIDE_PEERS.pow(2)));
         if let (1 | MOST_PEERS, Some(write)) = (count, newest) {
             reconnections.push(reconnection(
-                lab,
+                machine,
                 &format!("{name}/reconnect"),
                 first,
                 write,

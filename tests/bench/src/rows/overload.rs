@@ -5,7 +5,7 @@
 use super::writes::SMALL;
 use crate::{
     Result,
-    lab::{Lab, expect, sleep_until},
+    machine::{Machine, expect, sleep_until},
     report::{Figure, INSTRUCTIONS, MILLISECONDS, Samples},
     steps::{Span, attach_each, good_event, prepare_write},
 };
@@ -37,7 +37,7 @@ struct Sender {
 
 impl Sender {
     /// Reads events, and posts until it is refused. A write's ID is the time of its post.
-    fn pump(&mut self, start: Instant) -> Result<()> {
+    fn read_and_post(&mut self, start: Instant) -> Result<()> {
         let now = start.elapsed().as_nanos() as u64;
         while let Some(posted_at) = good_event(&self.rank)? {
             self.delays.push(now.saturating_sub(posted_at) as f64 / 1e6);
@@ -60,11 +60,11 @@ fn rnr_naks(port: &Port) -> Result<f64> {
     Ok(fs::read_to_string(path)?.trim_end().parse()?)
 }
 
-fn flood(lab: &Lab, label: &str) -> Result<[(&'static str, f64, &'static str); 4]> {
-    let [node, sender_nodes @ ..] = lab.nodes::<{ SENDERS + 1 }>()?;
+fn overload(machine: &Machine, label: &str) -> Result<[(&'static str, f64, &'static str); 4]> {
+    let [node, sender_nodes @ ..] = machine.nodes::<{ SENDERS + 1 }>()?;
     let job = Config {
         queue_depth: QUEUE_DEPTH,
-        ..lab.new_job()
+        ..machine.new_job()
     };
     let (buffer, receiver) = (Buffer::new(SMALL)?, Rank::attach(node, &job));
     let (span, mut senders) = (Span::whole(&buffer), Vec::new());
@@ -78,13 +78,13 @@ fn flood(lab: &Lab, label: &str) -> Result<[(&'static str, f64, &'static str); 4
     }
 
     let (naks_before, mut received) = (rnr_naks(node)?, 0);
-    let cost = lab.meter.cost(label, WRITES, || {
+    let cost = machine.meter.cost(label, WRITES, || {
         let start = Instant::now();
         let mut next_read = start;
         sleep_until("the last write", || {
             senders
                 .iter_mut()
-                .try_for_each(|sender| sender.pump(start))?;
+                .try_for_each(|sender| sender.read_and_post(start))?;
             let now = Instant::now();
             while next_read <= now {
                 // Time spent with nothing to read is lost.
@@ -109,10 +109,10 @@ fn flood(lab: &Lab, label: &str) -> Result<[(&'static str, f64, &'static str); 4
     ])
 }
 
-pub fn slow_receiver(lab: &Lab) -> Result<Vec<Figure>> {
-    let with = flood(lab, "overload")?;
+pub fn slow_receiver(machine: &Machine) -> Result<Vec<Figure>> {
+    let with = overload(machine, "overload")?;
     let _module = Reloaded::with("negotiate=0");
-    let without = flood(lab, "overload baseline")?;
+    let without = overload(machine, "overload baseline")?;
     let figures = with
         .into_iter()
         .zip(without)

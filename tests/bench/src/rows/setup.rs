@@ -5,7 +5,7 @@
 use super::writes::SMALL;
 use crate::{
     Result,
-    lab::{Lab, sleep_until},
+    machine::{Machine, sleep_until},
     meter::{Cost, await_freed_memory, kernel_kib},
     paths::{Path, RvPath},
     report::{Figure, INSTRUCTIONS, KIB, MILLISECONDS},
@@ -21,8 +21,8 @@ const PEERS: usize = 8;
 /// Once for each lane.
 const FAILURES: usize = 4;
 
-pub fn further_rank(lab: &Lab) -> Result<Vec<Figure>> {
-    let ([node], job) = (lab.nodes()?, lab.new_job());
+pub fn further_rank(machine: &Machine) -> Result<Vec<Figure>> {
+    let ([node], job) = (machine.nodes()?, machine.new_job());
     let workers = (0..RANKS).map(|_| Worker::spawn(|| Rank::attach(node, &job)));
     let workers = Vec::from_iter(workers);
     let _first = Rank::attach(node, &job);
@@ -34,9 +34,9 @@ pub fn further_rank(lab: &Lab) -> Result<Vec<Figure>> {
 
     await_freed_memory();
     let before = kernel_kib()?;
-    let join = lab.meter.each("rank", RANKS, toggle)?;
+    let join = machine.meter.each("rank", RANKS, toggle)?;
     let memory = (kernel_kib()? - before) / RANKS as f64;
-    let close = lab.meter.each("rank/close", RANKS, toggle)?;
+    let close = machine.meter.each("rank/close", RANKS, toggle)?;
     Ok(vec![
         Figure::new("rank", join, INSTRUCTIONS).at_most(300_000.0),
         Figure::new("rank/memory", memory, KIB).at_most(64.0),
@@ -47,20 +47,20 @@ pub fn further_rank(lab: &Lab) -> Result<Vec<Figure>> {
 /// Connects `PEERS + 1` nodes all with all, but for the first connection of each.
 ///
 /// So both ends of every connection measured have a peer already.
-pub fn further_peer(lab: &Lab) -> Result<Vec<Figure>> {
-    let ranks = attach_each(lab.nodes::<{ PEERS + 1 }>()?, &lab.new_job());
-    let [hub, others @ ..] = ranks.as_slice() else {
+pub fn further_peer(machine: &Machine) -> Result<Vec<Figure>> {
+    let ranks = attach_each(machine.nodes::<{ PEERS + 1 }>()?, &machine.new_job());
+    let [first, others @ ..] = ranks.as_slice() else {
         return Err("no nodes".into());
     };
     others
         .iter()
-        .try_for_each(|other| connect(hub, other).map(drop))?;
+        .try_for_each(|other| connect(first, other).map(drop))?;
     let pairs = (0..PEERS).flat_map(|one| (0..one).map(move |other| (one, other)));
     let pairs = Vec::from_iter(pairs);
 
     await_freed_memory();
     let before = kernel_kib()?;
-    let cost = lab.meter.each("peer", pairs.len(), |pair| {
+    let cost = machine.meter.each("peer", pairs.len(), |pair| {
         let (one, other) = pairs[pair];
         connect(&others[one], &others[other]).map(drop)
     })?;
@@ -73,13 +73,13 @@ pub fn further_peer(lab: &Lab) -> Result<Vec<Figure>> {
 
 /// Breaks a lane with a wrong key, and waits for the bad event and a higher connection count.
 pub fn recover(
-    lab: &Lab,
+    machine: &Machine,
     label: &str,
     sender: &Rank,
     write: rv_post_write_params_in,
 ) -> Result<Cost> {
     let rkey = !write.rkey;
-    lab.meter.cost(label, 1, || {
+    machine.meter.cost(label, 1, || {
         let posted = sender
             .file
             .post(rv_post_write_params_in { rkey, ..write })?;
@@ -92,12 +92,12 @@ pub fn recover(
     })
 }
 
-pub fn recovery(lab: &Lab) -> Result<Vec<Figure>> {
-    let mut path = RvPath::new(lab.nodes()?, &lab.new_job(), SMALL)?;
+pub fn recovery(machine: &Machine) -> Result<Vec<Figure>> {
+    let mut path = RvPath::new(machine.nodes()?, &machine.new_job(), SMALL)?;
     path.warm_up()?;
     let mut slowest: f64 = 0.0;
     for _ in 0..FAILURES {
-        slowest = slowest.max(recover(lab, "recovery", &path.sender, path.write)?.milliseconds);
+        slowest = slowest.max(recover(machine, "recovery", &path.sender, path.write)?.milliseconds);
     }
     Ok(vec![
         Figure::new("recovery", slowest, MILLISECONDS).at_most(10.0),

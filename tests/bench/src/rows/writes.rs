@@ -4,7 +4,7 @@
 
 use crate::{
     Result,
-    lab::Lab,
+    machine::Machine,
     paths::{Burst, Path, RvPath, VerbsPath},
     report::{Figure, INSTRUCTIONS},
 };
@@ -33,54 +33,58 @@ impl Load {
         }
     }
 
-    fn on(self, lab: &Lab, label: &str, mut path: impl Path) -> Result<f64> {
+    fn on(self, machine: &Machine, label: &str, mut path: impl Path) -> Result<f64> {
         path.warm_up()?;
         // Soft-RoCE works in kernel threads, which need the one CPU.
         let exchange = |_| path.exchange(self.burst, thread::yield_now);
         let mut bursts = 0..self.writes / self.burst.writes();
         let work = || bursts.try_for_each(exchange);
-        lab.meter.instructions(label, self.writes, work)
+        machine.meter.instructions(label, self.writes, work)
     }
 
-    fn on_rv(self, lab: &Lab, name: &str) -> Result<Figure> {
-        let path = RvPath::new(lab.nodes()?, &lab.new_job(), self.len)?;
-        Ok(Figure::new(name, self.on(lab, name, path)?, INSTRUCTIONS))
+    fn on_rv(self, machine: &Machine, name: &str) -> Result<Figure> {
+        let path = RvPath::new(machine.nodes()?, &machine.new_job(), self.len)?;
+        Ok(Figure::new(
+            name,
+            self.on(machine, name, path)?,
+            INSTRUCTIONS,
+        ))
     }
 
-    fn on_verbs(self, lab: &Lab, name: &str) -> Result<f64> {
-        let path = VerbsPath::new(lab.nodes()?, self.len)?;
-        self.on(lab, &format!("{name} baseline"), path)
+    fn on_verbs(self, machine: &Machine, name: &str) -> Result<f64> {
+        let path = VerbsPath::new(machine.nodes()?, self.len)?;
+        self.on(machine, &format!("{name} baseline"), path)
     }
 
-    fn compare(self, lab: &Lab, name: &str, target: f64) -> Result<Vec<Figure>> {
-        let figure = self.on_rv(lab, name)?;
-        let figure = figure.beside("verbs RC pair", self.on_verbs(lab, name)?);
+    fn compare(self, machine: &Machine, name: &str, target: f64) -> Result<Vec<Figure>> {
+        let figure = self.on_rv(machine, name)?;
+        let figure = figure.beside("verbs RC pair", self.on_verbs(machine, name)?);
         Ok(vec![figure.ratio_at_most(target)])
     }
 }
 
-pub fn single(lab: &Lab) -> Result<Vec<Figure>> {
-    Load::small(Burst::Single).compare(lab, "write", 1.15)
+pub fn single(machine: &Machine) -> Result<Vec<Figure>> {
+    Load::small(Burst::Single).compare(machine, "write", 1.15)
 }
 
-pub fn streamed(lab: &Lab) -> Result<Vec<Figure>> {
-    Load::small(Burst::Streamed).compare(lab, "stream", 0.85)
+pub fn streamed(machine: &Machine) -> Result<Vec<Figure>> {
+    Load::small(Burst::Streamed).compare(machine, "stream", 0.85)
 }
 
-pub fn large(lab: &Lab) -> Result<Vec<Figure>> {
+pub fn large(machine: &Machine) -> Result<Vec<Figure>> {
     let load = Load {
         len: LARGE,
         writes: LARGE_WRITES,
         burst: Burst::Single,
     };
-    load.compare(lab, "write-128k", 1.01)
+    load.compare(machine, "write-128k", 1.01)
 }
 
-pub fn batched(lab: &Lab) -> Result<Vec<Figure>> {
+pub fn batched(machine: &Machine) -> Result<Vec<Figure>> {
     let load = Load::small(Burst::Batched);
-    let figure = load.on_rv(lab, "batch")?;
-    let batched = load.on_verbs(lab, "batch")?;
-    let streamed = Load::small(Burst::Streamed).on_verbs(lab, "stream")?;
+    let figure = load.on_rv(machine, "batch")?;
+    let batched = load.on_verbs(machine, "batch")?;
+    let streamed = Load::small(Burst::Streamed).on_verbs(machine, "stream")?;
     let beside_batched = figure
         .renamed("batch/chained")
         .beside("verbs, chained", batched);

@@ -19,13 +19,13 @@ const PSM3_RING_SLOTS: u32 = 192;
 /// PSM3 asks for 1024, which is more than soft-RoCE can register at once.
 const POOLED_MR_PAGES: u32 = 512;
 
-pub struct Lab {
+pub struct Machine {
     pub meter: Meter,
     nodes: Vec<Port>,
     jobs: Cell<u32>,
 }
 
-impl Lab {
+impl Machine {
     pub fn new(windows: Option<&Path>) -> Result<Self> {
         // Whether a buffer gets huge pages is chance, and changes what pinning it costs.
         prctl::set_thp_disable(true)?;

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! `rv-crowd RANKS FROM TO`: a job of many processes on one local address, which write to a single
+//! `rv-many-ranks RANKS FROM TO`: a job of many processes on one local address, which write to a single
 //! rank on another until the first process is killed. It prints "ready" once all are attached, and
 //! one lane has been broken and has recovered.
 
@@ -25,17 +25,17 @@ fn main() -> Result<()> {
         .map(|word| word.to_string_lossy().into_owned())
         .collect();
     let [ranks, from, to] = arguments.as_slice() else {
-        return Err("usage: rv-crowd RANKS FROM TO".into());
+        return Err("usage: rv-many-ranks RANKS FROM TO".into());
     };
     let (from, to) = (Port::find(from.parse()?)?, Port::find(to.parse()?)?);
     let config = Config::new(&std::process::id().to_be_bytes());
-    let (sink, inbound) = join(&to, &from, &config)?;
+    let (receiver, inbound) = join(&to, &from, &config)?;
     let (first, outbound) = join(&from, &to, &config)?;
     inbound.connect()?;
     outbound.connect()?;
     outbound.wait_connected(TIMEOUT)?;
-    let inbox = Buffer::new(SIZE)?;
-    let exposed = sink.expose(&inbox)?;
+    let target = Buffer::new(SIZE)?;
+    let exposed = receiver.expose(&target)?;
     break_a_lane(&first, &outbound, exposed.remote())?;
 
     let mut awaited = 0;
@@ -48,13 +48,13 @@ fn main() -> Result<()> {
         awaited += 1;
     }
     while awaited > 0 {
-        if let Some(Event::Received { tag: 0, .. }) = sink.wait_event(None)? {
+        if let Some(Event::Received { tag: 0, .. }) = receiver.wait_event(None)? {
             awaited -= 1;
         }
     }
     println!("ready");
     loop {
-        sink.wait_event(None)?;
+        receiver.wait_event(None)?;
     }
 }
 

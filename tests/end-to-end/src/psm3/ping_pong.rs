@@ -1,0 +1,143 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! libfabric's `fi_pingpong` between the two guests. n1 sends first.
+
+use super::{Counters, IDLE_PRIORITY, log_tail};
+use crate::shell::{HOSTS, listens, new_directory, read, start_on, try_on};
+use std::{process::Child, sync::mpsc, thread};
+
+/// Far above what a run needs, even on a busy host.
+const TIME_LIMIT_SECONDS: u32 = 600;
+
+pub struct PingPong {
+    pub size: u64,
+    pub rounds: u64,
+    /// What each guest adds to PSM3's environment.
+    pub settings: [String; 2],
+    /// The command that it runs under, if any.
+    pub prefix: String,
+    /// The TCP port over which the two ends meet.
+    pub port: u16,
+    pub checks_data: bool,
+    pub directory: String,
+}
+
+impl PingPong {
+    pub fn new(size: u64, rounds: u64, settings: &str) -> Self {
+        Self {
+            size,
+            rounds,
+            settings: [settings.into(), settings.into()],
+            prefix: IDLE_PRIORITY.into(),
+            port: 7471,
+            checks_data: true,
+            directory: new_directory(&HOSTS),
+        }
+    }
+
+    /// The bytes that RDMA must carry each way. PSM3 may copy the first message, if it is quicker
+    /// than the connection.
+    pub fn rdma_bytes(&self) -> u64 {
+        self.size * (self.rounds - 1)
+    }
+
+    fn start(&self, node: usize, role: &str) -> Child {
+        let Self {
+            size,
+            rounds,
+            prefix,
+            directory,
+            ..
+        } = self;
+        let command = format!(
+            "cd {directory} && echo $$ >pid && exec timeout {TIME_LIMIT_SECONDS} {prefix} \
+             env {} PSM3_DEVICES=self,nic {} \
+             fi_pingpong -p psm3 -e rdm -m tagged {} -S {size} -I {rounds} {role}",
+            super::settings(),
+            self.settings[node],
+            if self.checks_data { "-c" } else { "" },
+        );
+        start_on(HOSTS[node], &command, &self.log_path(HOSTS[node]))
+    }
+
+    /// Gives the end of the output if either end fails.
+    pub fn try_run(&self) -> Result<(), String> {
+        let Self {
+            port, directory, ..
+        } = self;
+        let (report, statuses) = mpsc::channel();
+        let watch = |mut end: Child| {
+            let report = report.clone();
+            thread::spawn(move || report.send(end.wait().unwrap()));
+        };
+        watch(self.start(1, &format!("-B {port}")));
+        let wait = format!(
+            "until {}; do kill -0 $(<{directory}/pid) || [[ ! -s {directory}/pid ]] || exit; \
+             ((SECONDS < {TIME_LIMIT_SECONDS})) && sleep 0.3 || exit; done",
+            listens(*port)
+        );
+        if !try_on(HOSTS[1], &wait).succeeded() {
+            return Err(format!("no server:\n{}", read(&self.log_path(HOSTS[1]))));
+        }
+        watch(self.start(0, &format!("-P {port} {}", HOSTS[1])));
+        drop(report);
+        let Some(status) = statuses.iter().find(|status| !status.success()) else {
+            return Ok(());
+        };
+        // The end that is left would poll until its time is up.
+        for host in HOSTS {
+            try_on(host, &format!("kill $(cat {directory}/pid)"));
+        }
+        statuses.iter().for_each(drop);
+        let [n1, n2] = self.logs().map(|log| log_tail(&log));
+        Err(format!(
+            "fi_pingpong ended with {status}\nn1:\n{n1}\nn2:\n{n2}"
+        ))
+    }
+
+    #[track_caller]
+    pub fn run(&self) -> Counters {
+        if let Err(failure) = self.try_run() {
+            panic!("{failure}");
+        }
+        Counters::collect(&self.directory)
+    }
+
+    fn log_path(&self, host: &str) -> String {
+        format!("{}/{host}.log", self.directory)
+    }
+
+    pub fn logs(&self) -> [String; 2] {
+        HOSTS.map(|host| read(&self.log_path(host)))
+    }
+
+    /// What one message took in the run that has ended.
+    pub fn microseconds_one_way(&self) -> f64 {
+        let [log, _] = self.logs();
+        column(&log, "usec/xfer").expect(&log)
+    }
+}
+
+/// The figure under `heading` in the program's table.
+fn column(log: &str, heading: &str) -> Option<f64> {
+    let mut lines = log.lines().skip_while(|line| !line.contains(heading));
+    let (headings, figures) = (lines.next()?, lines.next()?);
+    let mut pairs = headings.split_whitespace().zip(figures.split_whitespace());
+    pairs.find(|pair| pair.0 == heading)?.1.parse().ok()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::column;
+
+    #[test]
+    fn the_time_is_read_from_its_column() {
+        let headings =
+            "bytes   #sent   #ack     total       time     MB/sec    usec/xfer   Mxfers/sec\n";
+        let figures =
+            "1m      6       =6       12m         2.93s      4.30  244120.50       0.00\n";
+        let log = format!("n1:pid7: PSM3_IDENTIFY\n{headings}{figures}");
+        assert_eq!(column(&log, "usec/xfer"), Some(244120.5));
+        assert_eq!(column(headings, "usec/xfer"), None);
+    }
+}

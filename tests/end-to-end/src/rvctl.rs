@@ -1,0 +1,80 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! rvctl, as an operator would use it.
+
+mod doctor;
+mod json;
+mod monitoring;
+mod node;
+mod probes;
+
+pub(crate) use doctor::finds;
+pub use node::Node;
+
+use crate::shell::{Output, run, try_run};
+
+/// `doctor-fabric` leaves the guest without a network, so it comes last.
+pub const CASES: &[&str] = &[
+    "command-line",
+    "idle",
+    "status",
+    "visibility",
+    "metrics",
+    "top",
+    "ping",
+    "bw",
+    "wrong-data",
+    "refusals",
+    "doctor-limits",
+    "doctor-libfabric",
+    "doctor-module",
+    "doctor-fabric",
+];
+
+pub fn run_case(node: &mut Node, words: &[&str]) {
+    match *words {
+        ["command-line"] => command_line(node),
+        ["idle"] => monitoring::idle(node),
+        ["status"] => monitoring::status(node),
+        ["visibility"] => monitoring::visibility(node),
+        ["metrics"] => monitoring::metrics(node),
+        ["top"] => monitoring::top(node),
+        ["ping"] => probes::ping(node),
+        ["bw"] => probes::bw(node),
+        ["wrong-data"] => probes::wrong_data(node),
+        ["refusals"] => probes::refusals(node),
+        ["doctor-limits"] => doctor::limits(),
+        ["doctor-libfabric"] => doctor::libfabric(node),
+        ["doctor-module"] => doctor::module(node),
+        ["doctor-fabric"] => doctor::fabric(node),
+        _ => panic!("there is no such case"),
+    }
+}
+
+/// Checks how a command exits, and that some line of its output matches.
+#[track_caller]
+fn expect(status: i32, pattern: &str, command: &str) -> Output {
+    let output = try_run(command).exits(status);
+    output.prints(pattern);
+    output
+}
+
+fn command_line(node: &Node) {
+    expect(0, "Exit status", "rvctl --help");
+    expect(2, "unrecognized subcommand", "rvctl stats");
+    expect(2, "expected a size", "rvctl bw --size 0 n2");
+    expect(1, "needs a terminal", "rvctl top");
+    expect(1, "cannot write the output", "rvctl status >/dev/full");
+
+    let directory = &node.directory;
+    run(&format!("rvctl generate man {directory}"));
+    expect(0, "Exit status", &format!("cat {directory}/rvctl.1"));
+    expect(
+        0,
+        "Writes in flight",
+        &format!("cat {directory}/rvctl-bw.1"),
+    );
+    let complete = "bash -c '. <(rvctl generate completions bash); \
+        COMP_WORDS=(rvctl doctor --l) COMP_CWORD=2; _rvctl rvctl --l doctor; echo ${COMPREPLY[*]}'";
+    expect(0, "^--libfabric$", complete);
+}
