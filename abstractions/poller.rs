@@ -171,7 +171,8 @@ impl Poller {
 impl PinnedDrop for Poller {
     fn drop(self: Pin<&mut Self>) {
         might_sleep();
-        // SAFETY: By the invariant both are initialised. Queueing them takes a reference.
+        // SAFETY: By the invariant both are initialised. Only `schedule` queues them, and it can
+        // no longer be called.
         unsafe {
             bindings::irq_work_sync(self.interrupt.get());
             bindings::disable_work_sync(self.thread.get());

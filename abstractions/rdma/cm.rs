@@ -375,8 +375,8 @@ impl<H: Handler> ConnectionId<H> {
             UNHELD_CALLS.enter();
         }
         // SAFETY: The CM's callbacks are given a valid ID, and `drop` waits for whoever finds a
-        // handler. Until an unheld call is counted, only the CM could keep the ID from being
-        // freed, a race that all its users have.
+        // handler. An unheld call that is counted too late for that wait has only the ID's
+        // `kfree_rcu` in its favour, a race that the CM has with all its users.
         let handler = unsafe { (context_of(id).load(Relaxed) as *const H).as_ref() };
         let mut event = CmEvent {
             kind: CmEventKind::from_raw(raw.event),

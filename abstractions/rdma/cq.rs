@@ -221,7 +221,7 @@ struct Polling<S> {
     scratch: S,
 }
 
-/// A completion queue and its handler.
+/// A completion queue and its handler. Dropping sleeps.
 ///
 /// # Invariants
 ///

@@ -121,9 +121,12 @@ unsafe impl Send for FastMr {}
 unsafe impl Sync for FastMr {}
 
 impl FastMr {
-    /// Allocates an MR for up to `capacity` pages.
+    /// Allocates an MR for up to `capacity` pages. `EINVAL` if the device cannot register those.
     pub(crate) fn new(pd: &Shared<ProtectionDomain>, capacity: u32) -> Result<Self> {
-        if !(1..=pd.device().limits().fast_reg_pages).contains(&capacity) {
+        let limits = pd.device().limits();
+        // A device that took the pages for another size would reach memory that is not pinned.
+        let is_able = limits.has_fast_reg && limits.has_page_size;
+        if !is_able || !(1..=limits.fast_reg_pages).contains(&capacity) {
             return Err(EINVAL);
         }
         // SAFETY: The domain is valid.

@@ -4,7 +4,7 @@
 
 use crate::abstractions::bindings;
 
-/// What is known of a device's driver. `docs/hardware.md` has the evidence.
+/// What is known of a device's driver.
 #[derive(Clone, Copy)]
 pub(crate) struct Quirks {
     /// The longest page list that a fast registration gets right, whatever the device claims.

@@ -67,7 +67,8 @@ pub(crate) enum Completed<W> {
 
 /// The two queues of a [`super::qp::QueuePair`], with a `W` for each write in flight.
 ///
-/// Nothing here sleeps or allocates, dropping included.
+/// Nothing here sleeps or allocates, dropping included. But only [`super::qp::QueuePair::destroy`]
+/// frees its memory: dropping leaks that, with every `W` in it.
 ///
 /// # Invariants
 ///
