@@ -5,6 +5,7 @@ CONFIG_INFINIBAND_RV ?= m
 CONFIG_INFINIBAND_RV_USER_MR ?= y
 ccflags-$(CONFIG_INFINIBAND_RV_USER_MR) += -DCONFIG_INFINIBAND_RV_USER_MR
 rustflags-$(CONFIG_INFINIBAND_RV_USER_MR) += --cfg CONFIG_INFINIBAND_RV_USER_MR
+rustflags-$(CONFIG_INFINIBAND_RV_KUNIT_TEST) += --cfg CONFIG_INFINIBAND_RV_KUNIT_TEST
 endif
 
 obj-$(CONFIG_INFINIBAND_RV) += rv.o
@@ -50,3 +51,16 @@ targets += bindings_generated.rs uapi_generated.rs
 
 $(obj)/rv_main.o: export RV_GENERATED := $(abspath $(obj))
 $(obj)/rv_main.o: $(obj)/bindings_generated.rs $(obj)/uapi_generated.rs
+
+# The kernel's build extracts documentation examples only from its own crate.
+rv-documented := $(sort $(wildcard $(src)/abstractions/*.rs $(src)/abstractions/*/*.rs))
+
+quiet_cmd_rv_examples = GEN     $@
+      cmd_rv_examples = $(AWK) -f $(real-prereqs) >$@
+
+$(obj)/examples_generated.rs: $(src)/rv_examples.awk $(rv-documented) FORCE
+	$(call if_changed,rv_examples)
+
+targets += examples_generated.rs
+
+$(obj)/rv_main.o: $(if $(filter y,$(CONFIG_INFINIBAND_RV_KUNIT_TEST)),$(obj)/examples_generated.rs)

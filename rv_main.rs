@@ -18,6 +18,8 @@ mod rv_attachment;
 mod rv_clock;
 mod rv_conn;
 mod rv_device;
+#[cfg(CONFIG_INFINIBAND_RV_KUNIT_TEST)]
+mod rv_examples;
 mod rv_file;
 mod rv_job;
 mod rv_log;

@@ -148,3 +148,6 @@ pub(crate) fn collect<T>(items: impl Iterator<Item = T>) -> Result<KVVec<T>> {
     }
     Ok(all)
 }
+
+#[cfg(CONFIG_INFINIBAND_RV_KUNIT_TEST)]
+mod tests;

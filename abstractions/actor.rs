@@ -112,6 +112,33 @@ struct Scheduled<T> {
 /// A shared `T` that can be woken. It lives on until a pending wake-up has run.
 ///
 /// Dropping never sleeps.
+///
+/// # Examples
+///
+/// ```
+/// use crate::abstractions::{
+///     actor::{Actor, Task},
+///     wait::TimedCompletion,
+/// };
+/// use kernel::time::Delta;
+///
+/// #[pin_data]
+/// struct Alarm {
+///     #[pin]
+///     rung: TimedCompletion,
+/// }
+///
+/// impl Task for Alarm {
+///     fn run(this: &Actor<Self>) {
+///         this.rung.complete();
+///     }
+/// }
+///
+/// let alarm = Actor::new(pin_init!(Alarm { rung <- TimedCompletion::new() }))?;
+/// alarm.wake_after(Delta::from_millis(10));
+/// assert!(alarm.rung.wait(Delta::from_secs(30)));
+/// # Ok::<(), Error>(())
+/// ```
 pub(crate) struct Actor<T>(Shared<Scheduled<T>>);
 
 impl<T: Task> Actor<T> {
@@ -224,3 +251,6 @@ impl Waker {
         unsafe { &*self.items }.queue(self.reference.clone());
     }
 }
+
+#[cfg(CONFIG_INFINIBAND_RV_KUNIT_TEST)]
+mod tests;

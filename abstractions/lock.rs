@@ -9,6 +9,26 @@ use kernel::{
 };
 
 /// A spinlock that keeps softirqs off while it is held. Not for hard interrupts.
+///
+/// # Examples
+///
+/// ```
+/// use crate::abstractions::lock::{new_spinlock_bh, SpinLockBh};
+///
+/// #[pin_data]
+/// struct Statistics {
+///     #[pin]
+///     bytes: SpinLockBh<u64>,
+/// }
+///
+/// let statistics = pin_init!(Statistics { bytes <- new_spinlock_bh!(0) });
+/// let statistics = KBox::pin_init(statistics, GFP_KERNEL)?;
+///
+/// // The same call serves in a softirq and outside one.
+/// *statistics.bytes.lock() += 4096;
+/// assert_eq!(*statistics.bytes.lock(), 4096);
+/// # Ok::<(), Error>(())
+/// ```
 pub(crate) type SpinLockBh<T> = Lock<T, SpinLockBhBackend>;
 
 /// Holds a [`SpinLockBh`].

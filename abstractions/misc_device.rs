@@ -51,6 +51,40 @@ struct Device<T: Operations> {
 /// # Invariants
 ///
 /// `misc` is registered, with operations made for `T`.
+///
+/// # Examples
+///
+/// ```no_run
+/// use crate::abstractions::misc_device::{Operations, Readiness, Registration};
+/// use kernel::{fs::File, mm::virt::VmaNew, sync::poll::PollTable};
+///
+/// /// Answers every ioctl with the number that the device was registered with.
+/// struct Answer(isize);
+///
+/// impl Operations for Answer {
+///     type Context = isize;
+///
+///     fn open(number: &isize) -> Result<Pin<KBox<Self>>> {
+///         Ok(KBox::pin(Self(*number), GFP_KERNEL)?)
+///     }
+///
+///     fn ioctl(&self, _command: u32, _argument: UserPtr) -> Result<isize> {
+///         Ok(self.0)
+///     }
+///
+///     fn mmap(&self, _vma: &VmaNew) -> Result {
+///         Err(ENODEV)
+///     }
+///
+///     fn poll(&self, _file: &File, _table: PollTable<'_>) -> Readiness {
+///         Readiness { readable: true, hung_up: false }
+///     }
+/// }
+///
+/// // `/dev/answer` exists until this is dropped.
+/// let _device = Registration::<Answer>::new(c"answer", 0o444, 42)?;
+/// # Ok::<(), Error>(())
+/// ```
 pub(crate) struct Registration<T: Operations>(Pin<KBox<Device<T>>>);
 
 // SAFETY: It may be deregistered from any thread, and the context is `Send`.

@@ -191,6 +191,22 @@ unsafe fn reclaim_later(header: NonNull<Header>) {
 /// # Invariants
 ///
 /// `reference` refers to an [`Inner<T>`].
+///
+/// # Examples
+///
+/// ```
+/// use crate::abstractions::shared::Shared;
+///
+/// let first = Shared::new(42)?;
+/// let second = first.clone();
+/// assert_eq!(*second, 42);
+///
+/// // Allowed in any context. Were it the last reference, a work item would drop the value.
+/// drop(first);
+/// // Allowed only where the caller may sleep.
+/// assert_eq!(Shared::into_inner(second), Some(42));
+/// # Ok::<(), Error>(())
+/// ```
 pub(crate) struct Shared<T> {
     reference: AnyShared,
     _value: PhantomData<fn(T) -> T>,
@@ -310,3 +326,6 @@ impl<T> Deref for Shared<T> {
         unsafe { &self.reference.0.cast::<Inner<T>>().as_ref().value }
     }
 }
+
+#[cfg(CONFIG_INFINIBAND_RV_KUNIT_TEST)]
+mod tests;

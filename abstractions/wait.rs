@@ -23,6 +23,22 @@ pub(super) fn jiffies(time: Delta) -> Jiffies {
 /// # Invariants
 ///
 /// `raw` is initialised.
+///
+/// # Examples
+///
+/// ```
+/// use crate::abstractions::wait::TimedCompletion;
+/// use kernel::time::Delta;
+///
+/// let done = KBox::pin_init(TimedCompletion::new(), GFP_KERNEL)?;
+/// let limit = Delta::from_millis(10);
+///
+/// // Each signal ends one wait.
+/// done.complete();
+/// assert!(done.wait(limit));
+/// assert!(!done.wait(limit));
+/// # Ok::<(), Error>(())
+/// ```
 #[pin_data]
 pub(crate) struct TimedCompletion {
     #[pin]

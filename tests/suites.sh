@@ -9,7 +9,7 @@ GUEST_SUITES=(
 	selftests-debug
 )
 # shellcheck disable=SC2034 # scripts/test reads it.
-TEST_SUITES=(rustfmt shellcheck clippy no-user-mr host make "${GUEST_SUITES[@]}")
+TEST_SUITES=(rustfmt shellcheck clippy no-user-mr host make "${GUEST_SUITES[@]}" kunit)
 # shellcheck disable=SC2034 # scripts/soak reads it.
 SOAK_SUITES=(
 	models campaigns slow-debug two-node-debug campaigns-debug fuzz-debug
@@ -94,6 +94,10 @@ SLOW_ON_DEBUG=(
 
 test_selftests_debug() {
 	selftests debug --group basic,disruptive,debug --times "${SLOW_ON_DEBUG[@]/#/--exclude=}"
+}
+
+test_kunit() {
+	RV_KUNIT=1 ktap scripts/vm --kernel debug -- tests/kunit
 }
 
 # The model checks with larger bounds. Only the property tests depend on the seed.

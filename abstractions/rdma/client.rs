@@ -64,6 +64,37 @@ struct Binding<T: Client> {
 /// # Invariants
 ///
 /// `raw` is registered with callbacks made for `T`, and [`REGISTERED`] points at the box.
+///
+/// # Examples
+///
+/// ```no_run
+/// use crate::abstractions::rdma::{
+///     client::{Client, DeviceEvent, Registration},
+///     device::Device,
+/// };
+///
+/// struct Monitor;
+///
+/// impl Client for Monitor {
+///     type Data = Device;
+///
+///     fn add(&self, device: Device) -> Result<Device> {
+///         Ok(device)
+///     }
+///
+///     fn event(device: &Device, event: DeviceEvent) {
+///         if let DeviceEvent::Fatal = event {
+///             pr_warn!("{} has failed\n", device);
+///         }
+///     }
+///
+///     // The removal goes on once `device` and all that was made from it have been dropped.
+///     fn remove(&self, _device: Device) {}
+/// }
+///
+/// let _client = Registration::new(c"monitor", Monitor)?;
+/// # Ok::<(), Error>(())
+/// ```
 pub(crate) struct Registration<T: Client>(Pin<KBox<Inner<T>>>);
 
 // SAFETY: It may be unregistered from any thread, and `T` is `Send`.

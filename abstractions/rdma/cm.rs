@@ -165,6 +165,35 @@ unsafe fn context_of<'a>(id: *mut bindings::ib_cm_id) -> &'a Atomic<usize> {
 /// # Invariants
 ///
 /// `raw` is ours, is on `device`, and reports to `handler` through [`Self::on_event`].
+///
+/// # Examples
+///
+/// ```no_run
+/// use crate::abstractions::rdma::{
+///     cm::{ConnectionId, Handler, QpOffer, QpPolicy, ReqParams},
+///     qp::QueuePair,
+///     route::Route,
+/// };
+///
+/// fn connect<H: Handler>(handler: H, route: &Route, qp: &QueuePair) -> Result<ConnectionId<H>> {
+///     let req = ReqParams {
+///         offer: QpOffer { rdma_reads: 0, flow_control: true, rnr_retry_count: 7 },
+///         service_id: 0x1234,
+///         retry_count: 7,
+///         response_timeout: 20,
+///         max_cm_retries: 15,
+///         data: b"hello",
+///     };
+///     ConnectionId::connect(KBox::pin(handler, GFP_KERNEL)?, route, qp, req)
+/// }
+///
+/// /// To be called once the handler has seen `CmEventKind::Rep`.
+/// fn finish(id: &ConnectionId<impl Handler>, qp: &QueuePair, policy: QpPolicy) -> Result {
+///     id.ready_to_receive(qp, None, policy)?;
+///     id.ready_to_send(qp, policy)?;
+///     id.send_rtu()
+/// }
+/// ```
 pub(crate) struct ConnectionId<H: Handler> {
     raw: *mut bindings::ib_cm_id,
     handler: Pin<KBox<H>>,

@@ -226,6 +226,44 @@ struct Polling<S> {
 /// # Invariants
 ///
 /// `raw` is set before the value is handed out. Only the poller's callback uses `polling`.
+///
+/// # Examples
+///
+/// ```no_run
+/// use crate::abstractions::{
+///     rdma::{
+///         cq::{CompletionQueue, Handler, Status, Urgency, WorkCompletion, BATCH},
+///         device::Device,
+///     },
+///     shared::Shared,
+/// };
+///
+/// struct ErrorLog;
+///
+/// impl Handler for ErrorLog {
+///     type Scratch = ();
+///
+///     fn capacity(&self, (): &mut ()) -> usize {
+///         BATCH
+///     }
+///
+///     fn completed(&self, (): &mut (), batch: &mut [WorkCompletion], _: usize) -> Urgency {
+///         for completion in batch.iter().filter(|it| it.status() != Status::SUCCESS) {
+///             pr_warn!("QP {}: {}\n", completion.tag(), completion.status().description());
+///         }
+///         Urgency::Batched
+///     }
+///
+///     fn failed(&self) {
+///         pr_err!("completions have been lost\n");
+///     }
+/// }
+///
+/// fn new_cq(device: &Device) -> Result<Shared<CompletionQueue<ErrorLog>>> {
+///     let (entries, vector) = (256, 0);
+///     CompletionQueue::new(device, entries, vector, ErrorLog, ())
+/// }
+/// ```
 #[pin_data(PinnedDrop)]
 pub(crate) struct CompletionQueue<H: Handler> {
     /// Dropped before everything that its handlers use, the poller included.

@@ -77,6 +77,42 @@ struct Context<H> {
 /// # Invariants
 ///
 /// `raw` is ours, and reports to the context through [`Self::on_event`].
+///
+/// # Examples
+///
+/// ```no_run
+/// use crate::abstractions::rdma::{
+///     cm::{self, ConnectionId, Psn, QpOffer, QpPolicy},
+///     device::Device,
+///     listener::{Handler, Incoming, Listener, ReceivedReq},
+///     qp::QueuePair,
+/// };
+///
+/// /// Passes the IDs of the requests that it likes to another thread, which calls `accept`.
+/// struct Server<H: cm::Handler>(fn(ConnectionId<H>));
+///
+/// impl<H: cm::Handler + Default> Handler for Server<H> {
+///     fn request(&self, request: &ReceivedReq<'_>, incoming: Incoming<'_>) {
+///         const CONSUMER_DEFINED: u32 = 28;
+///         if !request.data.starts_with(b"hello") {
+///             let _ = incoming.reject(CONSUMER_DEFINED, &[]);
+///         } else if let Ok(handler) = KBox::pin(H::default(), GFP_KERNEL) {
+///             self.0(incoming.adopt(handler));
+///         }
+///     }
+/// }
+///
+/// fn listen<H: Handler>(device: &Device, server: H) -> Result<Listener<H>> {
+///     Listener::new(device, 0x1234, server)
+/// }
+///
+/// fn accept(id: &ConnectionId<impl cm::Handler>, qp: &QueuePair, policy: QpPolicy) -> Result {
+///     let offer = QpOffer { rdma_reads: 0, flow_control: true, rnr_retry_count: 7 };
+///     let psn = Psn::random();
+///     id.ready_to_receive(qp, Some(psn), policy)?;
+///     id.send_rep(qp, psn, offer, &[])
+/// }
+/// ```
 pub(crate) struct Listener<H: Handler> {
     raw: *mut bindings::ib_cm_id,
     _context: Pin<KBox<Context<H>>>,

@@ -146,6 +146,40 @@ pub(super) struct QpResources {
 ///
 /// Requests are posted through its [`WorkQueues`], which can live under a spinlock. If the two are
 /// merely dropped, a work item destroys the queue pair, and writes in flight are leaked.
+///
+/// # Examples
+///
+/// ```no_run
+/// use crate::abstractions::{
+///     actor::Waker,
+///     rdma::{
+///         cq::{CompletionQueue, Handler},
+///         device::Device,
+///         pd::ProtectionDomain,
+///         qp::{Depth, QueuePair},
+///         work_queues::{Completed, WorkQueues, WriteSource},
+///     },
+///     shared::Shared,
+/// };
+///
+/// fn create<W: WriteSource>(
+///     device: &Device,
+///     cq: &Shared<CompletionQueue<impl Handler>>,
+///     on_failure: Waker,
+/// ) -> Result<(QueuePair, WorkQueues<W>)> {
+///     // The queue pair keeps the domain and the completion queue alive.
+///     let pd = ProtectionDomain::new(device)?;
+///     QueuePair::new(&pd, cq, Depth { sends: 64, receives: 64 }, 0, on_failure)
+/// }
+///
+/// fn destroy<W: WriteSource>(qp: QueuePair, queues: WorkQueues<W>, mut fail: impl FnMut(W)) {
+///     for unfinished in qp.destroy(queues) {
+///         if let Completed::Write(source) = unfinished {
+///             fail(source);
+///         }
+///     }
+/// }
+/// ```
 pub(crate) struct QueuePair(Shared<QpResources>);
 
 impl QueuePair {

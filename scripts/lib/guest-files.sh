@@ -3,6 +3,8 @@
 # What a guest boots from, besides its kernel. Runs in the build root.
 
 BOOT_MODULES=(9pnet_virtio 9p overlay virtio_net ib_uverbs ib_cm rdma_rxe)
+# For RV_KUNIT. No other build has the tests, so this one lints them too.
+KUNIT_BUILD=(CONFIG_INFINIBAND_RV_KUNIT_TEST=y CLIPPY=1 KRUSTFLAGS=-Dwarnings)
 
 # Lays out the kernel's modules under directory $1, as kmod's tools expect them.
 link_module_tree() {
@@ -87,7 +89,8 @@ need_guest_files() {
 	need_initramfs
 	need_test_modules
 	[[ $1 != debug ]] || need_rxe
-	quietly "build${RV_COVERAGE:+_instrumented}_module" || die "the module does not build"
+	quietly "build${RV_COVERAGE:+_instrumented}_module" ${RV_KUNIT:+"${KUNIT_BUILD[@]}"} ||
+		die "the module does not build"
 	quietly build_tools || die "the tools do not build"
 	need_module_index
 }
