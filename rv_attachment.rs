@@ -7,7 +7,6 @@ mod handles;
 use crate::{
     abstractions::{actor::Actor, process::Identity, shared::Shared},
     rv_device::Member,
-    rv_job::Job,
     rv_mr_cache::{Backend, Cache},
     rv_ring::Ring,
 };
@@ -16,7 +15,7 @@ use kernel::{
     prelude::*,
     sync::{
         atomic::{AtomicFlag, Full, Relaxed},
-        new_mutex, Arc, Completion, Mutex,
+        new_mutex, Completion, Mutex,
     },
     time::Delta,
 };
@@ -98,10 +97,10 @@ impl Attachment {
         self.detached.load(Relaxed)
     }
 
-    /// Runs `work` on the file's job, and keeps the file from detaching meanwhile.
-    pub(crate) fn with_job<R>(&self, work: impl FnOnce(&Arc<Job>) -> Result<R>) -> Result<R> {
+    /// Runs `work` on the file's membership of its job, and keeps the file from detaching meanwhile.
+    pub(crate) fn with_member<R>(&self, work: impl FnOnce(&Member) -> Result<R>) -> Result<R> {
         match &*self.member.lock() {
-            Some(member) => work(&member.job),
+            Some(member) => work(member),
             None if self.is_detached() => Err(ENXIO),
             None => Err(EINVAL),
         }
@@ -114,8 +113,8 @@ impl Attachment {
             return self.released.wait_for_completion();
         }
         let member = self.member.lock().take();
-        let lanes = member.map(|member| member.job.endpoint.lanes.clone());
         self.handles.close();
+        let lanes = member.map(|member| member.job.endpoint.lanes.clone());
         if !self.cache.wait_for_writes(WRITE_WAIT, ALL_WRITES_WAIT) {
             lanes.inspect(|lanes| lanes.abandon_writes_of(&self.ring));
             // A write that outlasts even this keeps its own pages pinned.

@@ -79,14 +79,15 @@ impl Connection {
         Shared::new(this)
     }
 
-    /// Records the path, and has a client connect. `EEXIST` if another path has been recorded.
+    /// Records the path, and has a client connect. The first path stands: `EEXIST` if this one
+    /// contradicts it.
     pub(crate) fn connect(&self, path: Path) -> Result {
         let mut recorded = self.path.lock();
         let before = *recorded;
         recorded.get_or_insert(path);
         drop(recorded);
         match before {
-            Some(before) if before != path => return Err(EEXIST),
+            Some(before) if !peer::can_share(&before, &path) => return Err(EEXIST),
             None if self.role == Role::Client => self.tell_lanes(|inputs| inputs.path = Some(path)),
             _ => {}
         }
@@ -96,14 +97,14 @@ impl Connection {
     /// Whether all lanes are or have been connected. The first that has not been, or has failed
     /// for good, decides: the latter gives `EIO`.
     pub(crate) fn is_connected(&self) -> Result<bool> {
-        let mut counts = self.channels.iter().map(|channel| channel.conn_count());
+        let mut counts = self.channels.iter().map(|channel| channel.conn_count(None));
         let first = counts.find(|count| !matches!(count, Ok(1..)));
         first.map_or(Ok(true), |count| count.map(|_| false))
     }
 
     /// Whether any lane has failed for good.
     pub(crate) fn has_failed(&self) -> bool {
-        self.channels.iter().any(|c| c.conn_count().is_err())
+        self.channels.iter().any(|c| c.conn_count(None).is_err())
     }
 
     /// A copy of each lane's state and counters.

@@ -11,7 +11,7 @@ use crate::{
             device::Device,
         },
     },
-    rv_conn::{Cause, ConnectionTable, LaneList, Settings},
+    rv_conn::{Cause, ConnectionTable, JobKey, LaneList, Settings},
     rv_job::{self, DeviceResources, Job, JobId},
     rv_quota::UserQuota,
     rv_rdma::Vectors,
@@ -29,7 +29,10 @@ use kernel::{
 
 /// The job that a file asks to be part of.
 pub(crate) struct JobParams {
-    pub(crate) id: JobId,
+    pub(crate) port: u8,
+    pub(crate) gid_index: u16,
+    pub(crate) loc_addr: u32,
+    pub(crate) key: JobKey,
     pub(crate) gid: Gid,
     pub(crate) settings: Settings,
 }
@@ -85,35 +88,46 @@ impl Adapter {
         quota: UserQuota,
         ring: &Actor<Ring>,
     ) -> Result<Member> {
-        let JobParams { id, gid, settings } = *request;
         let mut jobs = this.jobs.lock();
-        let job = match jobs.get(&id) {
-            Some(job) => {
-                let endpoint = &job.endpoint;
-                if (endpoint.settings, endpoint.address.gid()) != (settings, gid) {
-                    return Err(EBUSY);
-                }
-                if !rv_job::is_in_callers_namespace(&endpoint.address) {
+        let address = Address::at(this.device(), request.port.into(), request.gid_index).ok();
+        let job = match address.filter(|address| address.gid() == request.gid) {
+            Some(address) => {
+                let id = JobId::new(quota.uid(), request.key, &address);
+                if !rv_job::is_in_callers_namespace(&address) {
                     return Err(ENOENT);
                 }
-                job.clone()
+                match jobs.get(&id) {
+                    Some(job) if !job.endpoint.address.has_type_of(&address) => return Err(EBUSY),
+                    Some(job) => job.clone(),
+                    None => {
+                        let (loc_addr, settings) = (request.loc_addr, request.settings);
+                        let job =
+                            Job::new(id, address, loc_addr, settings, quota, &this.resources)?;
+                        jobs.try_create_and_insert(id, job.clone(), GFP_KERNEL_ACCOUNT)?;
+                        job
+                    }
+                }
             }
+            // The GID has moved or gone since the caller looked, but its job goes on.
             None => {
-                let address = Address::at(this.device(), id.port.into(), id.gid_index)?;
-                if address.gid() != gid || !rv_job::is_in_callers_namespace(&address) {
-                    return Err(ENOENT);
-                }
-                let job = Job::new(id, address, settings, quota, &this.resources)?;
-                jobs.try_create_and_insert(id, job.clone(), GFP_KERNEL_ACCOUNT)?;
-                job
+                let wanted = (quota.uid(), request.key, request.port, request.gid_index);
+                let is_meant = |job: &&Arc<Job>| {
+                    (job.id.uid, job.id.key, job.id.port, job.first_gid_index) == wanted
+                        && rv_job::is_in_callers_namespace(&job.endpoint.address)
+                };
+                jobs.values().find(is_meant).ok_or(ENOENT)?.clone()
             }
         };
+        if (job.endpoint.settings, job.id.gid) != (request.settings, request.gid) {
+            return Err(EBUSY);
+        }
         // A new job has room, so this leaves none without files behind.
         let index = job.endpoint.router.join(ring)?;
         Ok(Member {
             adapter: this.clone(),
             job,
             index,
+            gid_index: request.gid_index,
         })
     }
 }
@@ -133,6 +147,8 @@ pub(crate) struct Member {
     pub(crate) job: Arc<Job>,
     /// The file's `rv_index`.
     pub(crate) index: u32,
+    /// Where the job's GID was when the file attached.
+    pub(crate) gid_index: u16,
 }
 
 impl Drop for Member {
@@ -140,7 +156,10 @@ impl Drop for Member {
         let mut jobs = self.adapter.jobs.lock();
         let router = &self.job.endpoint.router;
         router.leave(self.index);
-        if router.count() == 0 {
+        // Under the lock, so that a new job with this ID never finds these connections open.
+        let is_last = router.count() == 0;
+        self.job.close_connections(is_last);
+        if is_last {
             jobs.remove(&self.job.id);
         }
     }

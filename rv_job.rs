@@ -6,7 +6,12 @@ use crate::{
     abstractions::{
         compat::not_supported,
         process::NetNamespace,
-        rdma::{address::Address, cgroup::ObjectCharge, device::Device, pd::ProtectionDomain},
+        rdma::{
+            address::{Address, Gid, Interface},
+            cgroup::ObjectCharge,
+            device::Device,
+            pd::ProtectionDomain,
+        },
         shared::Shared,
     },
     rv_conn::{
@@ -23,21 +28,34 @@ use kernel::{
     prelude::*,
     rbtree::RBTree,
     sync::{
-        atomic::{Atomic, AtomicFlag, Relaxed},
+        atomic::{Atomic, Relaxed},
         new_mutex, Arc, Mutex,
     },
 };
 
 static NEXT_SERIAL: Atomic<u64> = Atomic::new(1);
 
-/// What tells a job from the others on its device.
+/// What tells a job from the others on its device: all that a peer can tell jobs apart by.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct JobId {
     pub(crate) uid: u32,
     pub(crate) port: u8,
-    pub(crate) gid_index: u16,
-    pub(crate) loc_addr: u32,
     pub(crate) key: JobKey,
+    pub(crate) gid: Gid,
+    interface: Option<Interface>,
+}
+
+impl JobId {
+    /// The ID of a user's job on `address`.
+    pub(crate) fn new(uid: u32, key: JobKey, address: &Address) -> Self {
+        Self {
+            uid,
+            port: address.port() as u8,
+            key,
+            gid: address.gid(),
+            interface: address.interface(),
+        }
+    }
 }
 
 /// What the jobs of a device share.
@@ -58,7 +76,9 @@ fn check_kernel_mode(device: &Device) -> Result {
         limits if !limits.has_page_size => "it cannot register pages of this kernel's size",
         _ => return Ok(()),
     };
-    limited!(pr_warn!("{device}: no KERNEL mode: {obstacle}\n"));
+    limited!(pr_warn!(
+        "{device}: no KERNEL mode: {obstacle}; run PSM3 jobs with PSM3_RDMA=0, 2 or 3\n"
+    ));
     Err(not_supported())
 }
 
@@ -66,8 +86,27 @@ struct Entry {
     connection: Shared<Connection>,
     /// The files that have a handle for it.
     holders: usize,
+    /// A file has closed with a handle for it. Others may connect later, so it lasts with the job.
+    kept: bool,
     /// `None` once it has failed and been released, which makes way for a new one.
     table_entry: Option<TableEntry>,
+}
+
+impl Entry {
+    /// Whether it is the one to give to a file that asks for its peer.
+    fn is_current(&self) -> bool {
+        self.table_entry.is_some() && (self.holders != 0 || !self.connection.has_failed())
+    }
+
+    fn is_wanted(&self) -> bool {
+        self.holders != 0 || (self.kept && self.is_current())
+    }
+}
+
+impl Drop for Entry {
+    fn drop(&mut self) {
+        self.connection.close();
+    }
 }
 
 /// A peer's connections, newest first.
@@ -88,7 +127,10 @@ struct Connections {
 pub(crate) struct Job {
     #[pin]
     connections: Mutex<Connections>,
-    port_is_usable: AtomicFlag,
+    /// The GID's index and the LID that the lanes were last told of, if the port was usable.
+    #[pin]
+    port: Mutex<Option<(u16, u32)>>,
+    pub(crate) first_gid_index: u16,
     pub(crate) id: JobId,
     /// Its end of every connection.
     pub(crate) endpoint: Arc<Endpoint>,
@@ -103,6 +145,7 @@ impl Job {
     pub(crate) fn new(
         id: JobId,
         address: Address,
+        loc_addr: u32,
         settings: Settings,
         quota: UserQuota,
         shared: &DeviceResources,
@@ -111,6 +154,7 @@ impl Job {
         check_kernel_mode(device)?;
         let charges = (quota.charge(Resource::Jobs, 1)?, ObjectCharge::new(device)?);
         let lane_size = LaneSize::new(settings.q_depth, settings.num_conn, device.limits());
+        let (first_gid_index, link) = (address.index()?, address.link()?);
         let pd = ProtectionDomain::new(device)?;
         let pool = Pool::new(&pd, &address)?;
         let router = Router::new(settings.index_bits)?;
@@ -121,7 +165,9 @@ impl Job {
             cqs,
             lanes: shared.lanes.clone(),
             address,
-            loc_addr: id.loc_addr,
+            lid: Atomic::new(link.lid),
+            link,
+            loc_addr,
             key: id.key,
             quota,
             settings,
@@ -131,7 +177,8 @@ impl Job {
         let endpoint = Arc::new(endpoint, GFP_KERNEL_ACCOUNT)?;
         let job = pin_init!(Self {
             connections <- new_mutex!(Connections::default()),
-            port_is_usable: AtomicFlag::new(endpoint.address.is_usable()),
+            port <- new_mutex!(endpoint.address.is_usable().then_some((first_gid_index, link.lid))),
+            first_gid_index,
             id,
             endpoint,
             pool,
@@ -159,7 +206,7 @@ impl Job {
         let newest = (peer.id(), Reverse(u64::MAX));
         let mut cursor = connections.entries.cursor_lower_bound_mut(&newest);
         let connection = match cursor.as_mut().map(|cursor| cursor.current_mut()) {
-            Some(((id, _), entry)) if *id == peer.id() && entry.table_entry.is_some() => {
+            Some(((id, _), entry)) if *id == peer.id() && entry.is_current() => {
                 if entry.connection.peer != peer {
                     return Err(EEXIST);
                 }
@@ -188,6 +235,7 @@ impl Job {
         let entry = Entry {
             connection: connection.clone(),
             holders: 1,
+            kept: false,
             table_entry: Some(ConnectionTable::insert(&self.table, &connection)?),
         };
         let entries = &mut connections.entries;
@@ -195,11 +243,33 @@ impl Job {
         Ok(connection)
     }
 
-    /// Tells the lanes if the port or the GID has gone or come back since the last call.
+    /// Closes those that have failed and that no file holds, or else `all`.
+    pub(crate) fn close_connections(&self, all: bool) {
+        let entries = &mut self.connections.lock().entries;
+        let mut next = entries.cursor_front_mut();
+        while let Some(cursor) = next {
+            next = match !all && cursor.current().1.is_wanted() {
+                true => cursor.move_next(),
+                false => cursor.remove_current().0,
+            };
+        }
+    }
+
+    /// Tells the lanes what has become of the port, its GID, its LID and its P_Keys.
     pub(crate) fn check_port(&self) {
-        let (endpoint, is_usable) = (&self.endpoint, self.endpoint.address.is_usable());
-        if self.port_is_usable.xchg(is_usable, Relaxed) != is_usable {
-            endpoint.lanes.port_changed(endpoint.serial, is_usable);
+        let (endpoint, address) = (&self.endpoint, &self.endpoint.address);
+        // Asking a RoCE port for its link takes the RTNL.
+        if let Some(Ok(link)) = (!address.is_roce()).then(|| address.link()) {
+            endpoint.lid.store(link.lid, Relaxed);
+        }
+        let index = address.index().ok().filter(|_| address.is_usable());
+        let now = index.map(|index| (index, endpoint.lid.load(Relaxed)));
+        let before = core::mem::replace(&mut *self.port.lock(), now);
+        if before != now || !address.is_roce() {
+            let changed = |state: Option<_>| before != now && state.is_some();
+            endpoint
+                .lanes
+                .port_changed(endpoint.serial, changed(before), changed(now));
         }
     }
 }
@@ -212,34 +282,43 @@ pub(crate) fn is_in_callers_namespace(address: &Address) -> bool {
     interface.is_none_or(|interface| interface.namespace == NetNamespace::current())
 }
 
-/// One file's claim on a connection, which is closed with the last. Dropping sleeps.
+/// One file's claim on a connection. Dropping sleeps, and closes it unless it is still wanted.
 pub(crate) struct ConnectionRef {
     job: Arc<Job>,
     pub(crate) connection: Shared<Connection>,
 }
 
 impl ConnectionRef {
-    /// Lets go. If the connection has failed, the next file that asks for its peer gets a new one,
-    /// without waiting for the other holders.
-    pub(crate) fn release(self) {
-        let mut connections = self.job.connections.lock();
-        let entry = connections.entries.get_mut(&key_of(&self.connection));
-        if let Some(entry) = entry.filter(|_| self.connection.has_failed()) {
-            entry.table_entry = None;
+    fn with_entry(&self, change: impl FnOnce(&mut Entry)) {
+        let (key, entries) = (
+            key_of(&self.connection),
+            &mut self.job.connections.lock().entries,
+        );
+        if let Some(entry) = entries.get_mut(&key) {
+            change(entry);
+            if !entry.is_wanted() {
+                entries.remove(&key);
+            }
         }
+    }
+
+    /// Has the connection outlast its files, until it is released or the job ends.
+    pub(crate) fn leave_to_job(&self) {
+        self.with_entry(|entry| entry.kept = true);
+    }
+
+    /// Lets go, so that the connection closes with its last handle. If it has failed, the next file
+    /// that asks for its peer gets a new one, without waiting for the other holders.
+    pub(crate) fn release(self) {
+        self.with_entry(|entry| {
+            entry.kept = false;
+            entry.table_entry.take_if(|_| self.connection.has_failed());
+        });
     }
 }
 
 impl Drop for ConnectionRef {
     fn drop(&mut self) {
-        let key = key_of(&self.connection);
-        let entries = &mut self.job.connections.lock().entries;
-        match entries.get_mut(&key) {
-            Some(entry) if entry.holders > 1 => entry.holders -= 1,
-            _ => {
-                entries.remove(&key);
-                self.connection.close();
-            }
-        }
+        self.with_entry(|entry| entry.holders -= 1);
     }
 }

@@ -88,6 +88,7 @@ impl client::Client for Node {
 
     fn remove(&self, (number, adapter): Self::Data) {
         let files = self.remove_device(number);
+        adapter.device().begin_removal();
         // First, so that no file has to wait for its writes.
         adapter.resources.lanes.fail(Cause::DeviceRemoved);
         files.for_each(|file| file.detach());

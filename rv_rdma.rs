@@ -5,6 +5,7 @@
 //! Nothing on it sleeps or allocates, except that an event which finds its ring full uses up a
 //! spare.
 
+mod barrier;
 mod channel;
 mod counters;
 mod cq_pool;
@@ -14,6 +15,7 @@ mod router;
 mod size;
 mod vectors;
 
+pub(crate) use barrier::RankSet;
 pub(crate) use channel::{Channel, Fault};
 pub(crate) use counters::TrafficCounters;
 pub(crate) use cq_pool::{CqPool, CqReservation};
@@ -46,6 +48,9 @@ pub(crate) struct WriteContext {
     /// Where its event goes.
     pub(crate) ring: Actor<Ring>,
     pub(crate) wr_id: u64,
+    /// The file's `rv_index`.
+    pub(crate) sender: u32,
+    pub(crate) immediate: u32,
 }
 
 impl WriteSource for WriteContext {
@@ -92,10 +97,14 @@ impl Channels {
     ///
     /// They are taken only by that lane, under its lock.
     #[inline]
-    pub(crate) fn post(&self, mut writes: impl Iterator<Item = Write>) -> Result<Posted> {
+    pub(crate) fn post(
+        &self,
+        sender: u32,
+        mut writes: impl Iterator<Item = Write>,
+    ) -> Result<Posted> {
         let (mut lane, mut error) = (self.next.load(Relaxed) as usize, EINVAL);
         for _ in 0..self.len() {
-            let result = self.get(lane).ok_or(EINVAL)?.post(&mut writes);
+            let result = self.get(lane).ok_or(EINVAL)?.post(sender, &mut writes);
             lane = if lane + 1 < self.len() { lane + 1 } else { 0 };
             match result {
                 Ok(_) | Err(Refusal::Failed) => {

@@ -191,17 +191,10 @@ impl Ring {
 
     /// Drops the held events if they hold up the lane with `backlog`, and the reader has stood
     /// still for `stall_limit`. Returns whether it did.
-    ///
-    /// A lane that is `at_barrier` waits for all of its events, any other for those past the limit.
-    pub(crate) fn cut_off_if_stalled(
-        &self,
-        backlog: &Arc<Backlog>,
-        at_barrier: bool,
-        stall_limit: Delta,
-    ) -> bool {
+    pub(crate) fn cut_off_if_stalled(&self, backlog: &Arc<Backlog>, stall_limit: Delta) -> bool {
         let mut state = self.state.lock();
         self.move_held(&mut state);
-        if now() - state.last_progress < stall_limit || !state.held.has_from(backlog, !at_barrier) {
+        if now() - state.last_progress < stall_limit || !state.held.holds_up(backlog) {
             return false;
         }
         let lost = state.held.len();
@@ -212,6 +205,11 @@ impl Ring {
         drop(state);
         drop(held);
         true
+    }
+
+    /// Whether events are held that came before the barrier of the lane with `backlog`.
+    pub(crate) fn is_behind_barrier(&self, backlog: &Arc<Backlog>) -> bool {
+        self.state.lock().held.is_behind_barrier(backlog)
     }
 
     /// Answers `poll`.

@@ -250,6 +250,17 @@ bool rv_helper_rdma_cap_ib_cm(const struct ib_device *device, u32 port)
 	return rdma_cap_ib_cm(device, port);
 }
 
+bool rv_helper_rdma_cap_ib_sa(const struct ib_device *device, u32 port)
+{
+	return rdma_cap_ib_sa(device, port);
+}
+
+ib_sa_comp_mask rv_helper_path_by_gids_mask(void)
+{
+	return IB_SA_PATH_REC_DGID | IB_SA_PATH_REC_SGID | IB_SA_PATH_REC_PKEY |
+	       IB_SA_PATH_REC_NUMB_PATH | IB_SA_PATH_REC_REVERSIBLE;
+}
+
 bool rv_helper_ib_uses_virt_dma(struct ib_device *device)
 {
 	return ib_uses_virt_dma(device);

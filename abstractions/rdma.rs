@@ -14,6 +14,7 @@ pub(crate) mod device;
 pub(crate) mod listener;
 pub(crate) mod mr;
 pub(crate) mod path;
+mod path_query;
 pub(crate) mod pd;
 pub(crate) mod qp;
 pub(crate) mod quirks;

@@ -92,10 +92,11 @@ impl Handles {
         refs.by_peer.remove(&connection.peer.id()).ok_or(EINVAL)
     }
 
-    /// Destroys all handles.
+    /// Destroys all handles, and leaves their connections to the job.
     pub(crate) fn close(&self) {
         let mut refs = self.refs.lock();
         let _table = take(&mut *self.table.lock());
+        refs.by_peer.values().for_each(ConnectionRef::leave_to_job);
         *refs = Refs::default();
     }
 }

@@ -79,7 +79,7 @@ impl fmt::Display for Cause {
             Self::Fault(Fault::Abandoned) => f.write_str("a closed file's writes did not complete"),
             Self::CqFailed => f.write_str("the completion queue failed"),
             Self::QpEvent => f.write_str("the device reported a QP error"),
-            Self::PortDown => f.write_str("the port went down or lost its GID"),
+            Self::PortDown => f.write_str("the port went down or changed its address"),
             Self::DeviceFailed => f.write_str("the device failed"),
             Self::DeviceRemoved => f.write_str("the device was removed"),
             Self::NoRoute(error) => f.write_fmt(fmt!("no route to the peer: {error:?}")),

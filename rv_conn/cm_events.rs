@@ -5,7 +5,7 @@
 use super::{
     events::Event,
     stats::LaneStats,
-    wire::{Dreq, Rej, Rep},
+    wire::{Dreq, DreqReason, Rej, Rep},
     Cause,
 };
 use crate::abstractions::{
@@ -25,7 +25,7 @@ pub(super) type CausedEvent = (Event, Option<Cause>);
 pub(super) struct Reported {
     /// The inner `None` is an invalid REP.
     pub(super) rep: Option<Option<Rep>>,
-    pub(super) others: [Option<CausedEvent>; 4],
+    pub(super) others: [Option<CausedEvent>; 5],
 }
 
 /// The handler of one CM ID.
@@ -52,7 +52,7 @@ impl cm::Handler for CmEvents {
     fn event(&self, event: CmEvent<'_>) {
         self.stats.lock().count_received(event.kind);
         let Reported { rep, others } = &mut *self.reported.lock();
-        let [rtu, rej, dreq, unanswered] = others;
+        let [rtu, rej, dreq, unanswered, dreq_ended] = others;
         match event.kind {
             Kind::Rep => *rep = Some(Rep::decode(event.data).filter(|_| !event.uses_srq)),
             Kind::Rtu | Kind::Established => *rtu = Some((Event::Rtu, None)),
@@ -67,13 +67,16 @@ impl cm::Handler for CmEvents {
             }
             Kind::Dreq => {
                 let message = Dreq::decode(event.data);
-                let (cause, recoverable) =
-                    (Cause::Disconnected(message.reason), message.recoverable);
-                *dreq = Some((Event::Dreq { recoverable }, Some(cause)));
+                let event = match (message.reason, message.recoverable) {
+                    (Some(DreqReason::Close), false) => Event::PeerClosed,
+                    (_, recoverable) => Event::Dreq { recoverable },
+                };
+                *dreq = Some((event, Some(Cause::Disconnected(message.reason))));
             }
             Kind::ReqUnanswered | Kind::RepUnanswered => {
                 *unanswered = Some((Event::Unanswered, Some(Cause::Unanswered)));
             }
+            Kind::Drep | Kind::DreqUnanswered => *dreq_ended = Some((Event::DreqEnded, None)),
             _ => return,
         }
         self.lane.wake();

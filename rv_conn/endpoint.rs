@@ -3,16 +3,19 @@
 //! The local end that all connections of a job share.
 
 use super::{
-    wire::{self, FeatureBlock, JobKey},
+    wire::{self, FeatureBlock, JobKey, RankBits},
     LaneList,
 };
 use crate::{
-    abstractions::rdma::address::{rtnl_is_locked, Address},
+    abstractions::rdma::address::{rtnl_is_locked, Address, Link},
     rv_params,
     rv_quota::UserQuota,
     rv_rdma::{CqPool, LaneSize, Router},
 };
-use kernel::{sync::Arc, time::Delta};
+use kernel::{
+    sync::{atomic::Atomic, Arc},
+    time::Delta,
+};
 
 /// A shorter period would let any user keep the CPUs busy with heartbeats.
 const SHORTEST_HEARTBEAT_MS: u32 = 10;
@@ -57,6 +60,10 @@ pub(crate) struct Endpoint {
     /// Names the job in STATUS and in the trace, which must not show its key.
     pub(crate) serial: u64,
     pub(crate) address: Address,
+    /// The port's LID now, or 0 on RoCE.
+    pub(crate) lid: Atomic<u32>,
+    /// The port's link when the job began.
+    pub(crate) link: Link,
     /// The number that picks the roles where there is no GRH.
     pub(crate) loc_addr: u32,
     pub(crate) key: JobKey,
@@ -77,9 +84,10 @@ impl Endpoint {
     }
 
     /// What this end offers to peers.
-    pub(super) fn offer(&self) -> Option<FeatureBlock> {
+    pub(super) fn offer(&self, ranks_behind: RankBits) -> Option<FeatureBlock> {
         (rv_params::negotiate.get() != 0).then(|| FeatureBlock {
-            features: wire::FEATURE_CREDITS,
+            features: wire::FEATURE_CREDITS | wire::FEATURE_BARRIER,
+            ranks_behind,
             num_conn: self.settings.num_conn,
             index_bits: self.settings.index_bits,
             credit_window: self.lane_size.credit_window(),

@@ -57,11 +57,15 @@ pub(crate) enum Event {
     Unanswered,
     /// A REJ arrived on the current CM ID.
     Rej { recoverable: bool },
-    /// A DREQ arrived.
+    /// A DREQ arrived that reports a failure.
     Dreq { recoverable: bool },
+    /// A DREQ arrived from a peer that leaves in good order.
+    PeerClosed,
+    /// The DREP arrived, or the CM gave up resending the DREQ.
+    DreqEnded,
     /// The device failed or is being removed, or the peer can never be reached.
     Fatal,
-    /// The port went down, or the job's GID was removed.
+    /// The port went down, or the GID, LID or P_Key index that the QP uses has gone.
     PortDown,
     /// The port or the GID is back.
     PortUp,
@@ -82,11 +86,13 @@ pub(crate) enum Condition {
     QpFailed,
     /// A CM message could leave now.
     PortCanSend,
-    /// No send is in flight.
+    /// No write is in flight.
     SendsEnded,
     /// Every request has completed, and its event is in its ring or, if so marked, some are held.
     Flushed { events_held: bool },
-    /// Those held events have reached their rings.
+    /// The driver has refused the move to the error state.
+    FlushRefused,
+    /// The events behind the barrier have reached their rings.
     EventsInRings,
     /// Whether some rank has so many events held that the lane withholds its receives.
     Overloaded(bool),
@@ -96,13 +102,14 @@ pub(crate) enum Condition {
 
 impl Condition {
     /// In the order in which they are looked at.
-    pub(crate) const ALL: [Self; 10] = [
+    pub(crate) const ALL: [Self; 11] = [
         Self::CqFailed,
         Self::QpFailed,
         Self::PortCanSend,
         Self::SendsEnded,
         Self::Flushed { events_held: false },
         Self::Flushed { events_held: true },
+        Self::FlushRefused,
         Self::EventsInRings,
         Self::Overloaded(false),
         Self::Overloaded(true),
@@ -121,8 +128,12 @@ pub(crate) enum Timer {
     Heartbeat,
     /// Bounds the wait for the sends of a lane that is closing.
     Finish,
+    /// Bounds the wait for the DREP of a lane that is closing.
+    Linger,
     /// Bounds the wait for a flush.
     Flush,
+    /// The same, if the driver has refused it and the lane has no use for late completions.
+    RefusedFlush,
     /// Bounds the wait for a rank that reads no events.
     Stall,
     /// Prompts another look at such ranks.
@@ -133,12 +144,14 @@ pub(crate) enum Timer {
 
 impl Timer {
     /// In the order of their discriminants.
-    pub(crate) const ALL: [Self; 8] = [
+    pub(crate) const ALL: [Self; 10] = [
         Self::Deadline,
         Self::Delay,
         Self::Heartbeat,
         Self::Finish,
+        Self::Linger,
         Self::Flush,
+        Self::RefusedFlush,
         Self::Stall,
         Self::StallRecheck,
         Self::PortRecheck,
@@ -152,7 +165,8 @@ pub(crate) enum Action {
     StartLookup { timeout_ms: u16 },
     /// Cancel the lookup.
     CancelLookup,
-    /// Create the current CM ID and send the REQ. *Fallible;* a failure leaves no ID.
+    /// Create the current CM ID and send the REQ. *Fallible;* a failure leaves no ID. Like a REP,
+    /// it names the ranks that have events behind the barrier.
     SendReq,
     /// Make the pending CM ID the current one, move the QP to INIT and RTR, post receives and
     /// send the REP. *Fallible;* the ID is the current one even after a failure.
@@ -177,8 +191,12 @@ pub(crate) enum Action {
     SendHeartbeat,
     /// Stop posting anything, and move the QP, which may be in RESET, to the error state.
     Flush,
+    /// Set the events that are held now apart from those of later QPs.
+    SetBarrier,
+    /// Tell the peer that the ranks which our REQ or REP named have caught up.
+    SendBarrierNotice,
     /// Drop the held events of the ranks that hold up the lane and have stopped reading.
-    CutOffStalledReaders { at_barrier: bool },
+    CutOffStalledReaders,
     /// Destroy the current CM ID.
     DestroyId,
     /// Destroy the QP. Writes that it has not completed end as flushed.

@@ -31,6 +31,8 @@ pub(super) struct Executor {
     machine: Machine,
     handshake: Handshake,
     qp: Option<QueuePair>,
+    /// The driver has refused to flush it.
+    flush_refused: bool,
     cq: CqReservation,
     channel: Shared<Channel>,
     /// When each of [`Timer::ALL`] is due.
@@ -54,6 +56,7 @@ impl Executor {
         Ok(Self {
             machine,
             qp: Some(cq.create_qp()?),
+            flush_refused: false,
             handshake: Handshake::new(context),
             cq,
             channel: channel.clone(),
@@ -90,6 +93,9 @@ impl Executor {
 
     fn next_input(&mut self, inputs: &Mutex<Inputs>) -> Option<CausedEvent> {
         let mut inputs = inputs.lock();
+        if take(&mut inputs.pkeys_changed) && self.handshake.has_lost_pkey() {
+            (inputs.port_down, inputs.port_up) = (true, true);
+        }
         if let Some(cause) = inputs.fatal.take() {
             Some((Event::Fatal, Some(cause)))
         } else if take(&mut inputs.port_down) {
@@ -124,7 +130,8 @@ impl Executor {
             Condition::Flushed { events_held } => {
                 self.cq.is_drained() && backlog.is_empty() != events_held
             }
-            Condition::EventsInRings => backlog.is_empty(),
+            Condition::FlushRefused => self.flush_refused,
+            Condition::EventsInRings => backlog.has_passed_barrier(),
             Condition::Overloaded(now) => backlog.is_excessive() == now,
             // A REQ that came just before is answered first. None can come after.
             Condition::Released => matches!(
@@ -152,7 +159,7 @@ impl Executor {
             timers.find_map(|(timer, due)| due.take_if(|due| *due <= now()).map(|_| timer))?;
         let cause = match timer {
             Timer::Deadline => Some(Cause::Deadline),
-            Timer::Flush => Some(Cause::FlushTimeout),
+            Timer::Flush | Timer::RefusedFlush => Some(Cause::FlushTimeout),
             _ => None,
         };
         Some((Event::Expired(timer), cause))
@@ -165,8 +172,9 @@ impl Executor {
             (Timer::Delay, State::Delay { ms }) => Some(Delta::from_millis(ms.into())),
             (Timer::Delay, _) => None,
             (Timer::Heartbeat, _) => settings.heartbeat_period(),
-            (Timer::Finish, _) => Some(Delta::from_secs(5)),
+            (Timer::Finish | Timer::Linger, _) => Some(Delta::from_secs(5)),
             (Timer::Flush, _) => Some(Delta::from_secs(10)),
+            (Timer::RefusedFlush, _) => Some(Delta::from_millis(500)),
             (Timer::Stall, _) => settings.stall_limit(),
             (Timer::StallRecheck, _) => Some(Delta::from_millis(200)),
             (Timer::PortRecheck, _) => Some(Delta::from_millis(100)),
@@ -194,7 +202,7 @@ impl Executor {
                 None => break,
             }
         }
-        self.machine.commit();
+        self.machine.commit(self.handshake.peer_keeps_barrier());
         self.update_timers();
     }
 
@@ -208,7 +216,7 @@ impl Executor {
             }
             Action::CancelLookup => handshake.cancel_lookup(),
             Action::SendReq => qp
-                .and_then(|qp| handshake.send_req(qp))
+                .and_then(|qp| handshake.send_req(qp, channel))
                 .map_err(local("send a request"))?,
             Action::AcceptReq => qp
                 .and_then(|qp| handshake.accept_req(qp, channel))
@@ -229,26 +237,23 @@ impl Executor {
             Action::SendHeartbeat => channel.heartbeat(),
             Action::Flush => {
                 channel.stop();
-                // Some drivers refuse this once the QP has failed. A flush that never comes is timed.
-                let _ = qp.and_then(QueuePair::flush);
+                self.flush_refused = qp.and_then(QueuePair::flush).is_err();
             }
-            Action::CutOffStalledReaders { at_barrier } => self.cut_off_stalled(at_barrier),
+            Action::SetBarrier => channel.backlog().set_barrier(),
+            Action::SendBarrierNotice => channel.send_barrier_notice(),
+            Action::CutOffStalledReaders => self.cut_off_stalled(),
             Action::DestroyQp => self.destroy_qp(),
             Action::CreateQp => self.qp = Some(self.cq.create_qp().map_err(local("make a QP"))?),
         }
         Ok(())
     }
 
-    fn cut_off_stalled(&self, at_barrier: bool) {
+    fn cut_off_stalled(&self) {
         let (context, backlog) = (&self.handshake.context, self.channel.backlog());
         let Some(limit) = context.endpoint.settings.stall_limit() else {
             return;
         };
-        for index in context
-            .endpoint
-            .router
-            .cut_off_stalled(backlog, at_barrier, limit)
-        {
+        for index in context.endpoint.router.cut_off_stalled(backlog, limit) {
             limited!(pr_warn!(
                 "{context}: rv_index {index} reads no events and holds up its job, so it loses them
 "

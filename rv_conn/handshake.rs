@@ -6,7 +6,7 @@ use super::{
     cm_events::{CausedEvent, CmEvents},
     events::Event,
     lane::Context,
-    wire::{self, Agreement, Dreq, DreqReason, Rej, RejReason, Rep},
+    wire::{self, Agreement, Dreq, DreqReason, FeatureBlock, Rej, RejReason, Rep},
     Cause,
 };
 use crate::{
@@ -17,9 +17,9 @@ use crate::{
         qp::QueuePair,
         route::{Lookup, Route},
     },
-    rv_rdma::Channel,
+    rv_rdma::{Channel, RankSet},
 };
-use kernel::prelude::*;
+use kernel::{prelude::*, sync::atomic::Relaxed};
 
 /// Whatever the peer asks for, it may only write.
 const QP_POLICY: QpPolicy = QpPolicy {
@@ -43,6 +43,7 @@ pub(super) struct InboundReq {
     pub(super) id: ConnectionId<CmEvents>,
     pub(super) agreement: Agreement,
     pub(super) has_block: bool,
+    pub(super) pkey: u16,
     pub(super) rnr_retry_count: u8,
 }
 
@@ -57,6 +58,8 @@ pub(super) struct Handshake {
     pending: Option<InboundReq>,
     /// The terms of the current ID.
     agreement: Agreement,
+    /// Its P_Key, and where the port's table had that when the QP was connected.
+    pkey: Option<(u16, u16)>,
 }
 
 impl Handshake {
@@ -69,7 +72,29 @@ impl Handshake {
             current: None,
             pending: None,
             agreement: Agreement::default(),
+            pkey: None,
         }
+    }
+
+    pub(super) fn peer_keeps_barrier(&self) -> bool {
+        self.agreement.ranks_behind.is_some()
+    }
+
+    /// Whether a subnet manager has moved or removed the P_Key that the QP names by its index.
+    pub(super) fn has_lost_pkey(&self) -> bool {
+        let address = &self.context.endpoint.address;
+        self.pkey
+            .is_some_and(|(pkey, index)| address.pkey_index(pkey) != Ok(index))
+    }
+
+    fn note_pkey(&mut self, pkey: u16) {
+        let index = self.context.endpoint.address.pkey_index(pkey);
+        self.pkey = index.ok().map(|index| (pkey, index));
+    }
+
+    fn offer(&self, channel: &Channel) -> Option<FeatureBlock> {
+        let endpoint = &self.context.endpoint;
+        endpoint.offer(endpoint.router.ranks_behind(channel.backlog()).0)
     }
 
     fn current(&self) -> Result<&ConnectionId<CmEvents>> {
@@ -91,8 +116,18 @@ impl Handshake {
         if endpoint.address.is_roce() {
             stats.lock().count_lookup();
         }
-        let path = self.path.ok_or(EINVAL)?;
-        let lookup = Lookup::start(&endpoint.address, path, timeout_ms.into(), waker.clone());
+        let mut path = self.path.ok_or(EINVAL)?;
+        let path_bits = path.local_lid & ((1 << endpoint.link.lmc) - 1);
+        path.local_lid = endpoint.lid.load(Relaxed) | path_bits;
+        // A subnet manager that has restarted may have given the peer another LID.
+        let ask_for_lid = stats.lock().was_connected;
+        let lookup = Lookup::start(
+            &endpoint.address,
+            path,
+            ask_for_lid,
+            timeout_ms.into(),
+            waker.clone(),
+        );
         self.lookup = Some(lookup.inspect_err(|_| stats.lock().count_failed_lookup())?);
         Ok(())
     }
@@ -109,7 +144,8 @@ impl Handshake {
         };
         let current = self.current.as_ref();
         if let Some(rep) = current.and_then(|id| id.handler().reported.lock().rep.take()) {
-            let agree = |rep: Rep| wire::agree(self.context.endpoint.offer(), rep.block);
+            let agree =
+                |rep: Rep| wire::agree(self.context.endpoint.offer(Default::default()), rep.block);
             let terms = rep.map_or(Err(Cause::InvalidRep), |rep| {
                 agree(rep).map_err(Cause::Mismatch)
             });
@@ -127,7 +163,12 @@ impl Handshake {
 
     fn next_lookup_result(&mut self) -> Option<CausedEvent> {
         match self.lookup.take_if(|l| l.is_finished())?.finish() {
-            Ok(route) => self.route = Some(route),
+            Ok(route) => {
+                self.path
+                    .iter_mut()
+                    .for_each(|path| path.remote_lid = route.remote_lid());
+                self.route = Some(route);
+            }
             Err(error) => {
                 self.context.stats.lock().count_failed_lookup();
                 return Some((Event::LookupFailed, Some(Cause::NoRoute(error))));
@@ -141,14 +182,15 @@ impl Handshake {
         let _ = self.current().and_then(ConnectionId::notify_established);
     }
 
-    pub(super) fn send_req(&mut self, qp: &QueuePair) -> Result {
+    pub(super) fn send_req(&mut self, qp: &QueuePair, channel: &Channel) -> Result {
+        self.note_pkey(self.path.ok_or(EINVAL)?.pkey);
         let (context, endpoint) = (&self.context, &self.context.endpoint);
         let route = self.route.take().ok_or(EINVAL)?;
         let private = wire::Req {
             index: context.id.index,
             job_key: endpoint.key,
             uid: endpoint.quota.uid(),
-            block: endpoint.offer(),
+            block: self.offer(channel),
         };
         let req = ReqParams {
             service_id: endpoint.settings.service_id,
@@ -163,9 +205,14 @@ impl Handshake {
         self.count(Ok(()), CmEventKind::Req)
     }
 
+    fn start_receiving(&self, channel: &Channel) -> Result {
+        let ranks_behind = self.agreement.ranks_behind.map(RankSet);
+        channel.start_receiving(self.agreement.send_window, ranks_behind)
+    }
+
     pub(super) fn accept_rep(&self, qp: &QueuePair, channel: &Channel) -> Result {
         self.current()?.ready_to_receive(qp, None, QP_POLICY)?;
-        channel.start_receiving(self.agreement.send_window)?;
+        self.start_receiving(channel)?;
         self.ready_to_send(qp)?;
         self.count(self.current()?.send_rtu(), CmEventKind::Rtu)
     }
@@ -179,11 +226,13 @@ impl Handshake {
     pub(super) fn accept_req(&mut self, qp: &QueuePair, channel: &Channel) -> Result {
         let req = self.pending.take().ok_or(EPIPE)?;
         self.agreement = req.agreement;
-        let id = &*self.current.insert(req.id);
+        self.note_pkey(req.pkey);
+        self.current = Some(req.id);
+        let id = self.current()?;
         let psn = Psn::random();
         id.ready_to_receive(qp, Some(psn), QP_POLICY)?;
-        channel.start_receiving(self.agreement.send_window)?;
-        let block = self.context.endpoint.offer().filter(|_| req.has_block);
+        self.start_receiving(channel)?;
+        let block = self.offer(channel).filter(|_| req.has_block);
         let sent = id.send_rep(
             qp,
             psn,
@@ -238,5 +287,6 @@ impl Handshake {
     pub(super) fn destroy_id(&mut self) {
         self.current = None;
         self.agreement = Agreement::default();
+        self.pkey = None;
     }
 }

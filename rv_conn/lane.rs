@@ -39,6 +39,7 @@ pub(super) struct Inputs {
     pub(super) path: Option<Path>,
     pub(super) port_down: bool,
     pub(super) port_up: bool,
+    pub(super) pkeys_changed: bool,
     pub(super) fatal: Option<Cause>,
     pub(super) req: Option<InboundReq>,
     /// Stays set, and keeps further REQs out.
@@ -94,7 +95,12 @@ impl Lane {
             stats: lane.stats.clone(),
             waker: lane.waker(),
         };
-        let channel = Channel::new(endpoint.lane_size, id, lane.waker())?;
+        let channel = Channel::new(
+            endpoint.lane_size,
+            endpoint.settings.index_bits,
+            id,
+            lane.waker(),
+        )?;
         let executor = KBox::new(
             Executor::new(context, machine, &channel)?,
             GFP_KERNEL_ACCOUNT,
@@ -173,12 +179,14 @@ impl LaneList {
         }
     }
 
-    /// Tells the lanes of a job that their port or GID has gone, or come back.
-    pub(crate) fn port_changed(&self, job: u64, is_usable: bool) {
+    /// Tells the lanes of a job that the address which they used has gone, that there is one to
+    /// use, or both. With neither, they look whether their P_Keys have moved.
+    pub(crate) fn port_changed(&self, job: u64, went_down: bool, came_up: bool) {
         for (_, (lane, _)) in self.0.lock().iter().filter(|(id, _)| id.job == job) {
-            Lane::tell(lane, |inputs| match is_usable {
-                true => inputs.port_up = true,
-                false => inputs.port_down = true,
+            Lane::tell(lane, |inputs| {
+                inputs.port_down |= went_down;
+                inputs.port_up |= came_up;
+                inputs.pkeys_changed = true;
             });
         }
     }

@@ -47,7 +47,11 @@ enum Qp {
     FailedInHandshake,
     /// Takes no more posts, but may complete those that it has.
     Finishing,
+    /// Has sent its last DREQ, and acknowledges what the peer still has in flight.
+    Lingering,
     Flushing,
+    /// The driver has refused to flush it. It may have failed before, or the device may be dead.
+    FlushRefused,
     Flushed,
     Gone,
 }
@@ -60,6 +64,8 @@ enum Id {
     /// A recoverable DREQ waits for the port. The peer would never get it, and soft-RoCE would lose
     /// the QP that carries all CM messages. Destroying the ID would send a final one in its place.
     OwesDreq(DreqReason),
+    /// The peer has closed, and keeps its QP until it gets the DREP.
+    OwesDrep,
 }
 
 /// The decisions of one lane.
@@ -77,9 +83,13 @@ pub(crate) struct Machine {
     attempts: u8,
     /// Writes that a flushed QP received have yet to reach their rings: the barrier.
     events_held: bool,
+    /// The peer holds back the counts of those who need the barrier, so the lane need not wait.
+    peer_keeps_barrier: bool,
+    /// The last REQ or REP has said that events are held, and the peer has not been told otherwise.
+    owes_notice: bool,
     /// So many events are held that the lane takes no more writes from its peer.
     overloaded: bool,
-    /// Either of the two has lasted for [`Timer::Stall`].
+    /// A rank has held up the barrier or the receives for [`Timer::Stall`].
     stalled: bool,
 }
 
@@ -99,6 +109,8 @@ impl Machine {
             recovering: false,
             attempts: 0,
             events_held: false,
+            peer_keeps_barrier: false,
+            owes_notice: false,
             overloaded: false,
             stalled: false,
         }
@@ -113,11 +125,13 @@ impl Machine {
     pub(crate) fn runs(&self, timer: Timer) -> bool {
         match timer {
             // The wait for a local reader is not the peer's fault.
-            Timer::Deadline => self.recovering && !self.events_held,
+            Timer::Deadline => self.recovering && !self.waits_at_barrier(),
             Timer::Delay => matches!(self.state, State::Delay { .. }),
             Timer::Heartbeat => self.state == State::Connected,
             Timer::Finish => self.qp == Qp::Finishing,
-            Timer::Flush => self.qp == Qp::Flushing,
+            Timer::Linger => self.qp == Qp::Lingering,
+            Timer::Flush => matches!(self.qp, Qp::Flushing | Qp::FlushRefused),
+            Timer::RefusedFlush => self.qp == Qp::FlushRefused && self.state.is_final(),
             Timer::Stall => self.waits_for_reader() && !self.stalled,
             Timer::StallRecheck => self.stalled,
             Timer::PortRecheck => self.awaits(Condition::PortCanSend),
@@ -128,14 +142,19 @@ impl Machine {
     pub(crate) fn awaits(&self, condition: Condition) -> bool {
         match condition {
             Condition::CqFailed => !self.state.is_final(),
-            Condition::QpFailed => matches!(self.qp, Qp::Usable | Qp::Finishing),
+            Condition::QpFailed => matches!(self.qp, Qp::Usable | Qp::Finishing | Qp::Lingering),
             Condition::PortCanSend => matches!(self.id, Id::OwesDreq(_)),
             Condition::SendsEnded => self.qp == Qp::Finishing,
-            Condition::Flushed { .. } => self.qp == Qp::Flushing,
+            Condition::Flushed { .. } => self.runs(Timer::Flush),
+            Condition::FlushRefused => self.qp == Qp::Flushing,
             Condition::EventsInRings => self.events_held,
             Condition::Overloaded(now) => self.state == State::Connected && self.overloaded != now,
             Condition::Released => !matches!(self.state, State::Closing | State::Closed),
         }
+    }
+
+    fn waits_at_barrier(&self) -> bool {
+        self.events_held && !self.peer_keeps_barrier
     }
 
     fn waits_for_reader(&self) -> bool {
@@ -157,13 +176,17 @@ impl Machine {
             _ => self.on_event(event, out),
         }
         self.destroy_qp_if_due(out);
+        if self.state == State::Connected && !self.events_held && take(&mut self.owes_notice) {
+            out.push(Action::SendBarrierNotice);
+        }
         self.overloaded &= self.state == State::Connected;
         self.stalled &= self.waits_for_reader();
         actions
     }
 
-    /// Notes that all actions of the last step have succeeded.
-    pub(crate) fn commit(&mut self) {
+    /// Notes that all actions of the last step have succeeded, and what the peer has offered.
+    pub(crate) fn commit(&mut self, peer_keeps_barrier: bool) {
+        self.peer_keeps_barrier |= peer_keeps_barrier;
         if self.state == State::Connected {
             self.recovering = false;
             self.attempts = 0;
@@ -175,10 +198,7 @@ impl Machine {
 
         match (self.state, event) {
             (Init, Event::Connect) => self.resolve(out),
-            (Resolving, Event::Resolved) => {
-                (self.state, self.id) = (Connecting, Id::Held);
-                out.push(Action::SendReq);
-            }
+            (Resolving, Event::Resolved) => self.start_handshake(Action::SendReq, out),
             (Resolving, Event::LookupFailed) => self.on_lookup_failed(out),
             (Connecting, Event::Rep { valid }) if self.role == Role::Client => {
                 self.on_rep(valid, out);
@@ -192,8 +212,19 @@ impl Machine {
                 out.push(Action::SendDrep);
                 self.on_peer_left(recoverable, out);
             }
-            (Connected, Event::PortDown) => self.disconnect(DreqReason::QpError, out),
-            (Resolving | Connecting, Event::PortDown) if !self.recovery_enabled => self.fail(out),
+            // Its DREQ can overtake the acknowledgements of writes that it has received.
+            (Connected, Event::PeerClosed) => {
+                self.id = Id::OwesDrep;
+                self.finish(Error);
+            }
+            (Connecting | Disconnecting, Event::PeerClosed) => {
+                out.push(Action::SendDrep);
+                self.fail(out);
+            }
+            // A lane that cannot recover does better to leave it to the QP's own retries.
+            (Connected, Event::PortDown) if self.recovery_enabled => {
+                self.disconnect(DreqReason::QpError, out);
+            }
             (_, Event::PortUp) => {
                 self.attempts = 0;
                 if let Delay { .. } = self.state {
@@ -205,11 +236,16 @@ impl Machine {
         }
     }
 
-    /// Nothing more can complete once the peer's QP or the device has gone.
     fn on_event_while_finishing(&mut self, event: Event, out: &mut Actions) {
-        let is_over = matches!(event, Event::Rej { .. } | Event::Dreq { .. } | Event::Fatal);
-        if is_over && self.qp == Qp::Finishing {
-            self.release(self.state, out);
+        match (self.qp, event) {
+            (Qp::Finishing, Event::PeerClosed) => self.id = Id::OwesDrep,
+            (Qp::Finishing | Qp::Lingering, Event::PeerClosed | Event::Dreq { .. }) => {
+                self.id = Id::OwesDrep;
+                self.release(self.state, out);
+            }
+            (Qp::Finishing | Qp::Lingering, Event::Rej { .. } | Event::Fatal)
+            | (Qp::Lingering, Event::DreqEnded) => self.release(self.state, out),
+            _ => {}
         }
     }
 
@@ -222,17 +258,24 @@ impl Machine {
                     out.push(Action::SendDreq(reason, true));
                 }
             }
+            Condition::SendsEnded if self.id == Id::Held => {
+                self.qp = Qp::Lingering;
+                out.push(Action::SendDreq(DreqReason::Close, false));
+            }
             Condition::SendsEnded => self.release(self.state, out),
+            Condition::FlushRefused => self.qp = Qp::FlushRefused,
             Condition::Flushed { events_held } => {
                 self.qp = Qp::Flushed;
                 // A lane that will never count another connection needs no barrier.
                 self.events_held = events_held && !self.state.is_final();
+                if self.events_held {
+                    out.push(Action::SetBarrier);
+                }
             }
             Condition::EventsInRings => self.events_held = false,
             Condition::Overloaded(now) => self.overloaded = now,
-            // Single writes cannot be cancelled, so they get some time.
-            Condition::Released if self.state == State::Connected => {
-                (self.state, self.qp) = (State::Closing, Qp::Finishing);
+            Condition::Released if self.state == State::Connected || self.qp == Qp::Finishing => {
+                self.finish(State::Closing);
             }
             Condition::Released => self.release(State::Closing, out),
         }
@@ -243,9 +286,9 @@ impl Machine {
             Timer::Deadline => self.fail(out),
             Timer::Delay => self.resolve(out),
             Timer::Heartbeat => out.push(Action::SendHeartbeat),
-            Timer::Finish => self.release(self.state, out),
+            Timer::Finish | Timer::Linger => self.release(self.state, out),
             // A flush is a local matter, so the device is dead.
-            Timer::Flush => {
+            Timer::Flush | Timer::RefusedFlush => {
                 self.qp = Qp::Flushed;
                 if !self.state.is_final() {
                     self.fail(out);
@@ -253,9 +296,7 @@ impl Machine {
             }
             Timer::Stall | Timer::StallRecheck => {
                 self.stalled = true;
-                out.push(Action::CutOffStalledReaders {
-                    at_barrier: self.events_held,
-                });
+                out.push(Action::CutOffStalledReaders);
             }
             Timer::PortRecheck => {}
         }
@@ -363,7 +404,10 @@ impl Machine {
 
     /// Destroys a flushed QP once nothing more is owed for it, and goes on with a new one.
     fn destroy_qp_if_due(&mut self, out: &mut Actions) {
-        if self.qp == Qp::Flushed && !self.events_held && !self.awaits(Condition::PortCanSend) {
+        if self.qp == Qp::Flushed
+            && !self.waits_at_barrier()
+            && !self.awaits(Condition::PortCanSend)
+        {
             self.destroy_id(out);
             self.qp = Qp::Gone;
             out.push(Action::DestroyQp);
@@ -403,8 +447,14 @@ impl Machine {
     }
 
     fn accept(&mut self, out: &mut Actions) {
-        (self.state, self.id, self.holds_req) = (State::Connecting, Id::Held, false);
-        out.push(Action::AcceptReq);
+        self.holds_req = false;
+        self.start_handshake(Action::AcceptReq, out);
+    }
+
+    fn start_handshake(&mut self, action: Action, out: &mut Actions) {
+        (self.state, self.id) = (State::Connecting, Id::Held);
+        self.owes_notice = self.events_held;
+        out.push(action);
     }
 
     /// Rejects the held REQ, if there is one.
@@ -463,6 +513,11 @@ impl Machine {
         self.fail(out);
     }
 
+    /// Enters a final state, but gives the writes in flight some time: none can be cancelled alone.
+    fn finish(&mut self, next: State) {
+        (self.state, self.qp, self.events_held) = (next, Qp::Finishing, false);
+    }
+
     /// Lets go of everything but the QP, which follows once it is flushed.
     fn release(&mut self, next: State, out: &mut Actions) {
         (self.recovering, self.events_held) = (false, false);
@@ -476,13 +531,19 @@ impl Machine {
         if replace(&mut self.state, next) == State::Resolving {
             out.push(Action::CancelLookup);
         }
-        if !matches!(self.qp, Qp::Flushing | Qp::Flushed | Qp::Gone) {
+        if !matches!(
+            self.qp,
+            Qp::Flushing | Qp::FlushRefused | Qp::Flushed | Qp::Gone
+        ) {
             self.qp = Qp::Flushing;
             out.push(Action::Flush);
         }
     }
 
     fn destroy_id(&mut self, out: &mut Actions) {
+        if self.id == Id::OwesDrep {
+            out.push(Action::SendDrep);
+        }
         if replace(&mut self.id, Id::None) != Id::None {
             out.push(Action::DestroyId);
         }

@@ -39,14 +39,14 @@ pub(crate) struct GlobalRoute {
 }
 
 /// A peer, as CONN_CREATE describes it.
+///
+/// It has no rate and no source path bits, which follow the local link as it was when a rank began.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Peer {
     pub(crate) rem_addr: u32,
     pub(crate) global: Option<GlobalRoute>,
     pub(crate) lid: u16,
     pub(crate) service_level: u8,
-    pub(crate) source_path_bits: u8,
-    pub(crate) rate: u8,
 }
 
 impl Peer {
@@ -81,7 +81,22 @@ impl Peer {
         let same_route = |route: GlobalRoute| {
             (route.traffic_class, route.flow_label) == (path.traffic_class, path.flow_label)
         };
-        (self.service_level, self.rate) == (path.service_level, path.rate)
-            && self.global.is_none_or(same_route)
+        self.service_level == path.service_level && self.global.is_none_or(same_route)
     }
+}
+
+/// Whether two paths are in one partition, whichever of their ends are full members.
+pub(super) fn in_same_partition(a: &Path, b: &Path) -> bool {
+    const FULL_MEMBER: u16 = 0x8000;
+    a.pkey | FULL_MEMBER == b.pkey | FULL_MEMBER
+}
+
+/// Whether two ranks' paths can share a connection. They may differ in what each rank reads from
+/// its link or its environment: the rate, the MTU, the packet lifetime and the local LID.
+pub(super) fn can_share(a: &Path, b: &Path) -> bool {
+    let compared = |path: &Path| {
+        let class = (path.service_level, path.traffic_class, path.flow_label);
+        (path.remote_gid, path.remote_lid, path.hop_limit, class)
+    };
+    compared(a) == compared(b) && in_same_partition(a, b)
 }

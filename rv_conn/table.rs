@@ -5,7 +5,7 @@
 use super::{
     handshake::InboundReq,
     lane::Lane,
-    peer::Port,
+    peer::{in_same_partition, Port},
     wire::{self, JobKey, Rej, RejReason, Req, Role},
     Cause, Connection,
 };
@@ -44,7 +44,7 @@ struct Match {
     service_id: u64,
 }
 
-/// Jobs that differ only in what is not sent can match alike. The newest connection wins.
+/// A job's connections can match alike, if only their `rem_addr` differs. The newest wins.
 type Key = (Match, Reverse<u64>);
 type Connections = Mutex<RBTree<Key, Shared<Connection>>>;
 
@@ -147,23 +147,37 @@ impl Service {
     fn find(&self, request: &ReceivedReq<'_>, req: &Req) -> Option<Shared<Connection>> {
         let path = &request.path;
         let connections = self.connections.lock();
-        let lookup = |remote| {
-            let wanted = Match {
-                remote,
-                key: req.job_key,
-                uid: req.uid,
-                local: path.local_gid,
-                interface: request.interface,
-                port: request.port,
-                service_id: self.id,
-            };
-            let cursor = connections.cursor_lower_bound(&(wanted, Reverse(u64::MAX)))?;
-            let ((found, _), connection) = cursor.current();
-            let has_lid = connection.endpoint.address.is_roce()
-                || u32::from(connection.peer.lid) == path.remote_lid;
-            (*found == wanted && has_lid).then(|| connection.clone())
+        let wanted = |remote| Match {
+            remote,
+            key: req.job_key,
+            uid: req.uid,
+            local: path.local_gid,
+            interface: request.interface,
+            port: request.port,
+            service_id: self.id,
         };
-        lookup(Port::Gid(path.remote_gid)).or_else(|| lookup(Port::Lid(path.remote_lid)))
+        let known_gid =
+            |connection: &Connection| connection.path.lock().map(|path| path.remote_gid);
+        let lookup = |remote| {
+            let cursor = connections.cursor_lower_bound(&(wanted(remote), Reverse(u64::MAX)))?;
+            let ((found, _), connection) = cursor.current();
+            (*found == wanted(remote)).then_some(connection.clone())
+        };
+        // On InfiniBand a subnet manager can give a port another LID, even another peer's.
+        let by_recorded_gid = || {
+            let mut same_job = connections
+                .iter()
+                .filter(|((found, _), _)| *found == wanted(found.remote));
+            let moved = same_job.find(|(_, c)| known_gid(c) == Some(path.remote_gid));
+            moved.map(|(_, c)| c.clone())
+        };
+        match lookup(Port::Gid(path.remote_gid)).or_else(|| lookup(Port::Lid(path.remote_lid))) {
+            Some(found) if known_gid(&found).is_none_or(|gid| gid == path.remote_gid) => {
+                Some(found)
+            }
+            found if request.interface.is_some() => found,
+            found => by_recorded_gid().or(found.filter(|c| c.is_connected() == Ok(false))),
+        }
     }
 
     fn route<'a>(
@@ -178,7 +192,8 @@ impl Service {
         let Some(connection) = self.find(request, &req) else {
             return Err((incoming, RejReason::NoLane));
         };
-        let agreement = match wire::agree(connection.endpoint.offer(), req.block) {
+        let agreement = match wire::agree(connection.endpoint.offer(Default::default()), req.block)
+        {
             Ok(agreement) => agreement,
             Err(mismatch) => {
                 refuse(&connection, req.index, Cause::Mismatch(mismatch));
@@ -195,6 +210,7 @@ impl Service {
         Lane::offer(lane, incoming, |id| InboundReq {
             id,
             agreement,
+            pkey: request.path.pkey,
             has_block: req.block.is_some(),
             rnr_retry_count: request.rnr_retry_count,
         })
@@ -220,7 +236,7 @@ fn refuse(connection: &Connection, lane: u8, cause: Cause) {
         "{device}: peer {peer} lane {lane}: refused: {cause}\n"
     ));
     let mut channels = connection.channels.iter();
-    let is_new = channels.all(|channel| channel.conn_count() == Ok(0));
+    let is_new = channels.all(|channel| channel.conn_count(None) == Ok(0));
     if is_new && matches!(cause, Cause::Mismatch(_)) {
         connection.tell_lanes(|inputs| inputs.fatal = Some(cause));
     }
@@ -228,14 +244,12 @@ fn refuse(connection: &Connection, lane: u8, cause: Cause) {
 
 /// Whether the path of a REQ agrees with CONN_CREATE and, if that has been called, CONN_CONNECT.
 ///
-/// The hop limit is left out, since the CM reports one of its own in place of the sender's.
+/// Two healthy nodes can differ in the rate, the MTU and the packet lifetime, so the client's hold,
+/// unless its packets would not fit. The CM reports a hop limit of its own in place of the sender's.
 fn accepts_path(connection: &Connection, path: &Path) -> bool {
-    let compared = |path: &Path| {
-        let class = (path.service_level, path.traffic_class, path.flow_label);
-        (path.pkey, path.mtu, path.rate, class)
-    };
     let agrees = |recorded: Path| {
-        compared(&recorded) == compared(path) && recorded.packet_life_time <= path.packet_life_time
+        in_same_partition(&recorded, path)
+            && path.mtu <= recorded.mtu.max(connection.endpoint.link.mtu)
     };
     path.is_valid()
         && connection.peer.has_service_of(path)

@@ -17,12 +17,19 @@ pub(crate) const CM_RESPONSE_TIMEOUT: u8 = 17;
 pub(crate) const MAX_CM_RETRIES: u8 = 15;
 /// Feature bit: the sender can take and give credits.
 pub(crate) const FEATURE_CREDITS: u32 = 1 << 0;
+/// Feature bit: the sender names its ranks that are behind, and heeds those that the peer names.
+pub(crate) const FEATURE_BARRIER: u32 = 1 << 1;
+
+/// One bit for each `rv_index`, modulo 64.
+pub(crate) type RankBits = u64;
 
 const MAGIC: u64 = 0x0012_5550_534d_2121;
 const VERSION: u32 = 2;
 const BLOCK_TAG: [u8; 4] = *b"RVFB";
 const BLOCK_VERSION: u8 = 1;
 const BLOCK_LEN: usize = 16;
+/// The same with the ranks that follow it under [`FEATURE_BARRIER`].
+const LONG_BLOCK_LEN: usize = BLOCK_LEN + size_of::<RankBits>();
 const REQ_BLOCK_AT: usize = 40;
 const REP_BLOCK_AT: usize = 16;
 const FAREWELL_LEN: usize = 24;
@@ -112,16 +119,19 @@ pub(crate) struct FeatureBlock {
     pub(crate) index_bits: u8,
     /// How many writes the other end may send before the first grant.
     pub(crate) credit_window: u16,
+    /// The ranks for which events of the lane's earlier QPs are still held.
+    pub(crate) ranks_behind: RankBits,
 }
 
 impl FeatureBlock {
-    fn encode(&self) -> [u8; BLOCK_LEN] {
-        let mut data = [0; BLOCK_LEN];
+    fn encode(&self) -> [u8; LONG_BLOCK_LEN] {
+        let mut data = [0; LONG_BLOCK_LEN];
         let counts = [BLOCK_VERSION, self.num_conn, self.index_bits];
         write(&mut data, 0, &BLOCK_TAG);
         write(&mut data, 4, &counts);
         write(&mut data, 8, &self.features.to_le_bytes());
         write(&mut data, 12, &self.credit_window.to_le_bytes());
+        write(&mut data, BLOCK_LEN, &self.ranks_behind.to_le_bytes());
         data
     }
 
@@ -132,8 +142,13 @@ impl FeatureBlock {
         if read(&data, 0)? != BLOCK_TAG || version < BLOCK_VERSION {
             return None;
         }
+        let features = u32::from_le_bytes(read(&data, 8)?);
         Some(Self {
-            features: u32::from_le_bytes(read(&data, 8)?),
+            ranks_behind: match features & FEATURE_BARRIER {
+                0 => 0,
+                _ => u64::from_le_bytes(read(message, at + BLOCK_LEN)?),
+            },
+            features,
             num_conn,
             index_bits,
             credit_window: u16::from_le_bytes(read(&data, 12)?),
@@ -150,6 +165,8 @@ impl FeatureBlock {
 pub(crate) struct Agreement {
     /// The peer's credit window, if credits are in force. They hold both ways or not at all.
     pub(crate) send_window: Option<u16>,
+    /// The peer's ranks that are behind, if both ends keep the barrier for each rank.
+    pub(crate) ranks_behind: Option<RankBits>,
 }
 
 /// A setting that the two ends must share, and do not.
@@ -180,7 +197,10 @@ pub(crate) fn agree(
         }
     }
     let credits = ours.offers_credits() && theirs.offers_credits();
+    // The notice that they have caught up travels as a grant does.
+    let barrier = credits && ours.features & theirs.features & FEATURE_BARRIER != 0;
     Ok(Agreement {
+        ranks_behind: barrier.then_some(theirs.ranks_behind),
         send_window: credits.then_some(theirs.credit_window),
     })
 }
@@ -200,7 +220,7 @@ pub(crate) struct Req {
 
 impl Req {
     /// Returns the bytes to send.
-    pub(crate) fn encode(&self) -> [u8; REQ_BLOCK_AT + BLOCK_LEN] {
+    pub(crate) fn encode(&self) -> [u8; REQ_BLOCK_AT + LONG_BLOCK_LEN] {
         let mut data = blank();
         write(&mut data, 14, &[self.index, self.job_key.len]);
         write(&mut data, 16, &self.job_key.bytes);
@@ -235,7 +255,7 @@ pub(crate) struct Rep {
 
 impl Rep {
     /// Returns the bytes to send.
-    pub(crate) fn encode(&self) -> [u8; REP_BLOCK_AT + BLOCK_LEN] {
+    pub(crate) fn encode(&self) -> [u8; REP_BLOCK_AT + LONG_BLOCK_LEN] {
         let mut data = blank();
         if let Some(block) = self.block {
             write(&mut data, REP_BLOCK_AT, &block.encode());

@@ -11,7 +11,6 @@ use crate::{
     rv_attachment::Attachment,
     rv_conn::{JobKey, Settings},
     rv_device::{Adapter, JobParams},
-    rv_job::JobId,
     rv_mr_cache::Backend,
     rv_node::Reservation,
     rv_params,
@@ -50,7 +49,7 @@ struct AttachArgs {
 }
 
 impl AttachArgs {
-    fn parse(input: &rv_attach_params_in, uid: u32) -> Result<Self> {
+    fn parse(input: &rv_attach_params_in) -> Result<Self> {
         let name = CStr::from_bytes_until_nul(&input.dev_name).map_err(|_| EINVAL)?;
         if name.is_empty() {
             return Err(EINVAL);
@@ -61,7 +60,7 @@ impl AttachArgs {
 
         let mode = u32::from(input.rdma_mode);
         let job = match mode & !uapi::RV_RDMA_MODE_UPSIZE_CPU {
-            uapi::RV_RDMA_MODE_KERNEL => Some(Self::parse_job(input, uid)?),
+            uapi::RV_RDMA_MODE_KERNEL => Some(Self::parse_job(input)?),
             uapi::RV_RDMA_MODE_USER if rv_params::user_mrs_enabled() => None,
             _ => return Err(EINVAL),
         };
@@ -83,7 +82,7 @@ impl AttachArgs {
         })
     }
 
-    fn parse_job(input: &rv_attach_params_in, uid: u32) -> Result<JobParams> {
+    fn parse_job(input: &rv_attach_params_in) -> Result<JobParams> {
         if input.port_num == 0
             || u32::from(input.num_conn) > uapi::RV_MAX_NUM_CONN
             || u32::from(input.index_bits) > uapi::RV_MAX_INDEX_BITS
@@ -93,13 +92,10 @@ impl AttachArgs {
         }
         let default_lanes = rv_params::num_conn.get().clamp(1, uapi::RV_MAX_NUM_CONN);
         Ok(JobParams {
-            id: JobId {
-                uid,
-                port: input.port_num,
-                gid_index: input.loc_gid_index,
-                loc_addr: input.loc_addr,
-                key: JobKey::new(&input.job_key, input.job_key_len).ok_or(EINVAL)?,
-            },
+            port: input.port_num,
+            gid_index: input.loc_gid_index,
+            loc_addr: input.loc_addr,
+            key: JobKey::new(&input.job_key, input.job_key_len).ok_or(EINVAL)?,
             gid: Gid(input.loc_gid),
             settings: Settings {
                 num_conn: or_default(input.num_conn, default_lanes as u8),
@@ -119,7 +115,7 @@ impl File {
             return Err(EINVAL);
         }
         let quota = self.node.quotas.of_current_user();
-        let args = AttachArgs::parse(&uapi::read_prefix(argument, size)?, quota.uid())?;
+        let args = AttachArgs::parse(&uapi::read_prefix(argument, size)?)?;
         if self.claimed.xchg(true, Full) {
             return Err(EBUSY);
         }

@@ -14,12 +14,14 @@ use crate::{
     },
     rv_attachment::Attachment,
     rv_conn::{GlobalRoute, Peer},
-    rv_job::Job,
+    rv_device::Member,
 };
 use kernel::prelude::*;
 
-fn parse_peer(input: &rv_conn_create_params_in, job: &Job) -> Result<Peer> {
-    let ah = &input.ah;
+fn parse_peer(input: &rv_conn_create_params_in, member: &Member) -> Result<Peer> {
+    let (ah, job) = (&input.ah, &member.job);
+    // The GID may have moved since this file attached.
+    let is_own_gid = |index| index == member.gid_index || job.endpoint.address.index() == Ok(index);
     let peer = Peer {
         rem_addr: input.rem_addr,
         global: (ah.is_global != 0).then_some(GlobalRoute {
@@ -30,11 +32,9 @@ fn parse_peer(input: &rv_conn_create_params_in, job: &Job) -> Result<Peer> {
         }),
         lid: ah.dlid,
         service_level: ah.sl,
-        source_path_bits: ah.src_path_bits,
-        rate: ah.static_rate,
     };
     let is_valid = (peer.lid != 0 || job.endpoint.address.is_roce())
-        && (peer.global.is_none() || u16::from(ah.grh.sgid_index) == job.id.gid_index)
+        && (peer.global.is_none() || is_own_gid(ah.grh.sgid_index.into()))
         && ah.port_num == job.id.port
         && peer.local_role(&job.endpoint).is_some();
     is_valid.then_some(peer).ok_or(EINVAL)
@@ -68,8 +68,8 @@ impl File {
         let input: rv_conn_create_params_in = uapi::read(argument)?;
         let attachment = self.attached()?;
         let handles = &attachment.handles;
-        let (handle, conn_handle) =
-            attachment.with_job(|job| handles.create(job, parse_peer(&input, job)?))?;
+        let (handle, conn_handle) = attachment
+            .with_member(|member| handles.create(&member.job, parse_peer(&input, member)?))?;
         let output = rv_conn_create_params_out {
             handle,
             conn_handle,
@@ -81,8 +81,8 @@ impl File {
         let input: rv_conn_connect_params_in = uapi::read(argument)?;
         let path = parse_path(&input.path);
         let attachment = self.attached()?;
-        attachment.with_job(|job| {
-            if path.local_gid != job.endpoint.address.gid() {
+        attachment.with_member(|member| {
+            if path.local_gid != member.job.endpoint.address.gid() {
                 return Err(EINVAL);
             }
             let handles = &attachment.handles;
@@ -105,9 +105,12 @@ impl File {
 
     pub(super) fn conn_count(&self, argument: UserPtr) -> Result {
         let input: rv_conn_get_conn_count_params_in = uapi::read(argument)?;
-        let connection = self.in_job()?.handles.get(input.handle)?;
+        let attachment = self.in_job()?;
+        let connection = attachment.handles.get(input.handle)?;
         let channel = connection.channels.get(usize::from(input.index));
-        let count = channel.ok_or(EINVAL)?.conn_count()?;
+        let count = channel
+            .ok_or(EINVAL)?
+            .conn_count(attachment.rank.map(|rank| rank.index))?;
         uapi::write(argument, &rv_conn_get_conn_count_params_out { count })
     }
 

@@ -98,6 +98,8 @@ fn prepare(
             source,
             ring: file.ring.clone(),
             wr_id: write.wr_id,
+            sender: file.rank?.index,
+            immediate: write.immed,
         },
         local_address: write.loc_addr,
         len: write.length,
@@ -117,7 +119,9 @@ fn post(
     if attachment.ring.is_backed_up() {
         return Err(EAGAIN);
     }
-    connection.channels.post(writes)
+    connection
+        .channels
+        .post(attachment.rank.ok_or(EINVAL)?.index, writes)
 }
 
 /// Posts `len` writes of a batch, as far as they are accepted, and stores their results.

@@ -114,7 +114,7 @@ impl Backend {
         let pool = self.pool()?;
         let count = (request.range.len() / PAGE_SIZE).try_into()?;
         let region = pool.register(pages, count).map_err(|error| match error {
-            ENOMEM => error,
+            ENOMEM | ENXIO => error,
             _ => EFAULT,
         })?;
         let (local_key, remote_key) = (region.local_key(), region.remote_key());

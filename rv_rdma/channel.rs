@@ -3,9 +3,11 @@
 //! The part of a lane that posts and completions share: its queues, credits and counters.
 
 use super::{
+    barrier::Barrier,
     credits::{Receives, SendCredits},
     dispatch::{self, EventBatch},
-    LaneSize, Posted, TrafficCounters, Write, WriteContext,
+    router::index_of,
+    LaneSize, Posted, RankSet, TrafficCounters, Write, WriteContext,
 };
 use crate::{
     abstractions::{
@@ -52,6 +54,8 @@ type Queues = WorkQueues<WriteContext>;
 struct Flow {
     credits: SendCredits,
     receives: Receives,
+    /// Whether both ends send barrier notices.
+    has_notices: bool,
 }
 
 /// Where a channel's QP stands, with what exists then.
@@ -100,6 +104,7 @@ struct ChannelState {
     /// The answer to a post while the phase is not [`Phase::Open`].
     refusal: Refusal,
     conn_count: u32,
+    barrier: Barrier,
     /// The peer has sent something in [`Phase::Receiving`].
     early_data: bool,
     /// Writes sent and received by the time of the last heartbeat tick.
@@ -113,6 +118,7 @@ pub(crate) struct Channel {
     #[pin]
     state: SpinLockBh<ChannelState>,
     size: LaneSize,
+    index_bits: u8,
     pub(super) id: LaneId,
     backlog: Arc<Backlog>,
     pub(super) lane: Waker,
@@ -122,18 +128,25 @@ impl Channel {
     /// A channel without a QP, whose events carry the `conn_handle` in `id`.
     ///
     /// `lane` is woken for a change of the backlog, and for completions while it is not open.
-    pub(crate) fn new(size: LaneSize, id: LaneId, lane: Waker) -> Result<Shared<Self>> {
+    pub(crate) fn new(
+        size: LaneSize,
+        index_bits: u8,
+        id: LaneId,
+        lane: Waker,
+    ) -> Result<Shared<Self>> {
         let backlog = Backlog::new(lane.clone())?;
         Shared::pin_init(pin_init!(Self {
             state <- new_spinlock_bh!(ChannelState {
                 phase: Phase::NoQp,
                 refusal: Refusal::NeverConnected,
                 conn_count: 0,
+                barrier: Barrier::EMPTY,
                 early_data: false,
                 traffic_seen: 0,
                 counters: TrafficCounters::default(),
             }),
             size,
+            index_bits,
             id,
             backlog,
             lane,
@@ -148,11 +161,18 @@ impl Channel {
 
     /// Posts some of `writes`, from the first on.
     #[inline]
-    pub(super) fn post(&self, writes: impl Iterator<Item = Write>) -> Result<Posted, Refusal> {
+    pub(super) fn post(
+        &self,
+        sender: u32,
+        writes: impl Iterator<Item = Write>,
+    ) -> Result<Posted, Refusal> {
         let state = &mut *self.state.lock();
         let Phase::Open(queues, flow) = &mut state.phase else {
             return Err(state.refusal);
         };
+        if state.barrier.count_for(sender).is_some() {
+            return Err(Refusal::NotNow);
+        }
         let counters = &mut state.counters;
         let room = self.size.writes - counters.writes.in_flight() as u32;
         let allowed = match (room, flow.credits.available()) {
@@ -162,9 +182,9 @@ impl Channel {
         };
         let mut taken = false;
         let writes = writes.take(allowed as usize).inspect(|_| taken = true);
-        let posted = queues.post_writes(writes, |write, immediate| {
+        let posted = queues.post_writes(writes, |write| {
             let len = write.source.len();
-            self.id.trace_post(write.wr_id, len, immediate);
+            self.id.trace_post(write.wr_id, len, write.immediate);
             counters.bytes_posted = counters.bytes_posted.wrapping_add(len.into());
         });
         counters.writes.refused += u64::from(taken && posted.is_err());
@@ -221,6 +241,8 @@ impl Channel {
                 state.counters.writes.count_end(status);
                 self.id
                     .trace_send_done(write.wr_id, write.source.len(), status);
+                let receiver = index_of(write.immediate, self.index_bits);
+                state.barrier.add(write.sender, receiver);
                 return Some(write);
             }
             Completed::EmptySend => state.counters.heartbeats.count_end(status),
@@ -256,7 +278,13 @@ impl Channel {
             grant => {
                 counters.heartbeats_received += u64::from(grant.is_none());
                 if let Some(flow) = flow {
-                    grant.inspect(|limit| flow.credits.on_grant(*limit));
+                    match grant {
+                        Some(value) if flow.has_notices && flow.credits.is_notice(value) => {
+                            state.barrier.release();
+                        }
+                        Some(limit) => flow.credits.on_grant(limit),
+                        None => {}
+                    }
                     flow.receives.on_control();
                 }
             }
@@ -304,12 +332,15 @@ impl Channel {
         }
     }
 
-    /// How often the lane has become connected. `EIO` once it has failed for good.
-    pub(crate) fn conn_count(&self) -> Result<u32> {
+    /// How often the lane has become connected, as far as the rank `asker` may know. `EIO` once it
+    /// has failed for good.
+    pub(crate) fn conn_count(&self, asker: Option<u32>) -> Result<u32> {
         let state = self.state.lock();
         match state.refusal {
             Refusal::Failed => Err(EIO),
-            _ => Ok(state.conn_count),
+            _ => Ok(asker
+                .and_then(|rank| state.barrier.count_for(rank))
+                .unwrap_or(state.conn_count)),
         }
     }
 
@@ -326,15 +357,21 @@ impl Channel {
         self.state.lock().phase = Phase::Reset(queues);
     }
 
-    /// Fills the receive queue of a QP in RTR. `send_window` is the peer's, if credits hold.
-    pub(crate) fn start_receiving(&self, send_window: Option<u16>) -> Result {
+    /// Fills the receive queue of a QP in RTR. The rest is what the peer has said, if it has.
+    pub(crate) fn start_receiving(
+        &self,
+        send_window: Option<u16>,
+        ranks_behind: Option<RankSet>,
+    ) -> Result {
         let state = &mut *self.state.lock();
         // The peer may soon count as connected, and prompt a post here, which must not be fatal.
         state.refusal = Refusal::NotNow;
         let flow = Flow {
             credits: SendCredits::new(send_window),
             receives: Receives::new(self.size.receives, send_window.is_some()),
+            has_notices: ranks_behind.is_some(),
         };
+        state.barrier.behind = ranks_behind.unwrap_or_default();
         state.phase = match take(&mut state.phase) {
             Phase::Reset(queues) => Phase::Receiving(queues, flow),
             other => other,
@@ -353,13 +390,24 @@ impl Channel {
     /// Raises the connection count, which it returns, and admits posts.
     pub(crate) fn open(&self) -> u32 {
         let state = &mut *self.state.lock();
-        state.conn_count = state.conn_count.checked_add(1).unwrap_or(1);
         state.phase = match take(&mut state.phase) {
             Phase::Receiving(queues, flow) => Phase::Open(queues, flow),
             other => other,
         };
+        // Only now, since a REQ that is never completed may be out of date.
+        state.barrier.hold(state.conn_count);
+        state.conn_count = state.conn_count.checked_add(1).unwrap_or(1);
         self.replenish(state);
         state.conn_count
+    }
+
+    /// Tells the peer that no rank is behind any more.
+    pub(crate) fn send_barrier_notice(&self) {
+        let state = &mut *self.state.lock();
+        if let Some(flow) = state.phase.flow().filter(|flow| flow.has_notices) {
+            flow.receives.queue_notice();
+            self.replenish(state);
+        }
     }
 
     /// Sends a heartbeat, unless there have been writes since the last call or one is in flight.

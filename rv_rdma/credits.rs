@@ -14,12 +14,15 @@
 ///
 /// A window holds at most four grants. So four may be in the batch of completions being handled,
 /// four more on their way, and [`CONTROL_CHAIN`] less one not yet reposted. The rest is for
-/// heartbeats.
+/// heartbeats and a barrier notice.
 pub(crate) const RESERVE: u16 = 16;
 /// Reposting does not wait once this much of the reserve is in use.
 const CONTROL_CHAIN: u32 = 4;
 /// Otherwise it waits for this many receives, or a quarter of the window if that is less.
 const CHAIN: u32 = 32;
+
+/// What sets a barrier notice apart from a grant, which is never that far from the sender's count.
+const NOTICE: u32 = 1 << 31;
 
 /// Returns the window to offer for a lane that keeps `depth` receives posted.
 ///
@@ -64,6 +67,15 @@ impl SendCredits {
         self.sent = self.sent.wrapping_add(count.min(self.available()));
     }
 
+    /// Tells whether an immediate value is a barrier notice, and not a grant.
+    #[inline]
+    pub(crate) fn is_notice(&self, value: u32) -> bool {
+        (value ^ NOTICE)
+            .wrapping_sub(self.limit)
+            .wrapping_add(NOTICE / 2)
+            < NOTICE
+    }
+
     /// Takes a grant's immediate value. One that goes back, or beyond the window, is ignored.
     #[inline]
     pub(crate) fn on_grant(&mut self, limit: u32) {
@@ -94,6 +106,7 @@ pub(crate) struct Receives {
     /// The limit that the posted receives allow.
     limit: u32,
     grant_outstanding: bool,
+    notice_due: bool,
 }
 
 impl Receives {
@@ -111,6 +124,7 @@ impl Receives {
             granted: window,
             limit: window,
             grant_outstanding: false,
+            notice_due: false,
         }
     }
 
@@ -154,15 +168,24 @@ impl Receives {
         due
     }
 
-    /// Returns the immediate value of a grant to send now, and counts it as outstanding.
+    /// Has a barrier notice sent ahead of the next grant.
+    pub(crate) fn queue_notice(&mut self) {
+        self.notice_due = true;
+    }
+
+    /// Returns the immediate value of a grant or notice to send now, and counts it as outstanding.
     #[inline]
     pub(crate) fn take_grant(&mut self) -> Option<u32> {
         let earned = self.limit.wrapping_sub(self.granted);
-        if !self.credits || self.grant_outstanding || earned < self.grant_step {
+        if !self.credits || self.grant_outstanding || (earned < self.grant_step && !self.notice_due)
+        {
             return None;
         }
-        self.granted = self.limit;
         self.grant_outstanding = true;
+        if core::mem::take(&mut self.notice_due) {
+            return Some(self.granted ^ NOTICE);
+        }
+        self.granted = self.limit;
         Some(self.limit)
     }
 

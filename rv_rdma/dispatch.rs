@@ -2,7 +2,11 @@
 
 //! Handling a completion queue's batches: first lane by lane, then ring by ring.
 
-use super::{router::Router, vectors::Vector, Channel, WriteContext};
+use super::{
+    router::{index_of, Router},
+    vectors::Vector,
+    Channel, WriteContext,
+};
 use crate::{
     abstractions::{
         actor::Actor,
@@ -100,7 +104,7 @@ impl EventBatch {
 
     #[inline]
     fn deliver_received(&mut self, router: &Router, lanes: &CqLanes) {
-        let index = |received: &Received| router.index_of(received.immediate);
+        let index = |received: &Received| index_of(received.immediate, router.index_bits);
         for run in self.received.chunk_by(|a, b| index(a) == index(b)) {
             let Some(ring) = run.first().and_then(|first| router.ring(index(first))) else {
                 continue;

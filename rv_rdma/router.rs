@@ -2,6 +2,7 @@
 
 //! A job's table from `rv_index` to ring.
 
+use super::RankSet;
 use crate::{
     abstractions::{
         actor::Actor,
@@ -10,6 +11,12 @@ use crate::{
     rv_ring::{Backlog, Ring},
 };
 use kernel::{prelude::*, sync::Arc, time::Delta};
+
+/// The `rv_index` in a write's immediate data.
+#[inline]
+pub(super) fn index_of(immediate: u32, index_bits: u8) -> usize {
+    ((u64::from(immediate) << index_bits) >> u32::BITS) as usize
+}
 
 struct Ranks {
     rings: KVVec<Option<Actor<Ring>>>,
@@ -23,7 +30,7 @@ struct Ranks {
 pub(crate) struct Router {
     #[pin]
     ranks: SpinLockBh<Ranks>,
-    index_bits: u8,
+    pub(super) index_bits: u8,
 }
 
 impl Router {
@@ -66,15 +73,23 @@ impl Router {
         self.ranks.lock().count
     }
 
-    /// The index in a write's immediate data.
-    #[inline]
-    pub(super) fn index_of(&self, immediate: u32) -> usize {
-        ((u64::from(immediate) << self.index_bits) >> u32::BITS) as usize
-    }
-
     #[inline]
     pub(super) fn ring(&self, index: usize) -> Option<Actor<Ring>> {
         self.ranks.lock().rings.get(index)?.clone()
+    }
+
+    /// The ranks that have events behind the barrier of the lane with `backlog`.
+    pub(crate) fn ranks_behind(&self, backlog: &Arc<Backlog>) -> RankSet {
+        let mut behind = RankSet::default();
+        for index in 0..usize::from(!backlog.has_passed_barrier()) << self.index_bits {
+            if self
+                .ring(index)
+                .is_some_and(|ring| ring.is_behind_barrier(backlog))
+            {
+                behind.insert(index);
+            }
+        }
+        behind
     }
 
     /// Applies [`Ring::cut_off_if_stalled`] to each ring, and yields the indexes that it cut off.
@@ -83,13 +98,12 @@ impl Router {
     pub(crate) fn cut_off_stalled<'a>(
         &'a self,
         backlog: &'a Arc<Backlog>,
-        at_barrier: bool,
         stall_limit: Delta,
     ) -> impl Iterator<Item = usize> + 'a {
         let indexes = usize::from(self.count() > 1) << self.index_bits;
         (0..indexes).filter(move |index| {
             let ring = self.ring(*index);
-            ring.is_some_and(|ring| ring.cut_off_if_stalled(backlog, at_barrier, stall_limit))
+            ring.is_some_and(|ring| ring.cut_off_if_stalled(backlog, stall_limit))
         })
     }
 }

@@ -3,12 +3,15 @@
 //! Events that wait for room in a ring, and what their lanes know of them.
 
 use super::memory::RingEvent;
-use crate::abstractions::actor::Waker;
+use crate::abstractions::{
+    actor::Waker,
+    lock::{new_spinlock_bh, SpinLockBh},
+};
 use kernel::{
     prelude::*,
     rbtree::{RBTree, RBTreeNodeReservation},
     sync::{
-        atomic::{Acquire, Atomic, Full, Relaxed},
+        atomic::{Atomic, Full, Relaxed},
         Arc,
     },
 };
@@ -16,28 +19,51 @@ use kernel::{
 /// How many events a ring holds back before it pushes back on their senders.
 pub(super) const HOLD_LIMIT: u64 = 4096;
 
+#[derive(Default)]
+struct Counts {
+    /// How many barriers have been set.
+    epoch: u64,
+    before_barrier: u32,
+    since_barrier: u32,
+}
+
 /// The receive events of one lane that are being held back, in any ring.
+#[pin_data]
 pub(crate) struct Backlog {
-    held: Atomic<u32>,
-    /// Those of them that are behind [`HOLD_LIMIT`] others.
+    #[pin]
+    counts: SpinLockBh<Counts>,
+    /// Those that are behind [`HOLD_LIMIT`] others.
     excess: Atomic<u32>,
     lane: Waker,
 }
 
 impl Backlog {
-    /// `lane` is woken when either of the two answers below changes in a way that matters to it.
+    /// `lane` is woken when any of the answers below changes in a way that matters to it.
     pub(crate) fn new(lane: Waker) -> Result<Arc<Self>> {
-        let backlog = Self {
-            held: Atomic::new(0),
+        let backlog = pin_init!(Self {
+            counts <- new_spinlock_bh!(Counts::default()),
             excess: Atomic::new(0),
             lane,
-        };
-        Ok(Arc::new(backlog, GFP_KERNEL_ACCOUNT)?)
+        });
+        Arc::pin_init(backlog, GFP_KERNEL_ACCOUNT)
     }
 
     /// Whether all of the lane's events are in their rings.
     pub(crate) fn is_empty(&self) -> bool {
-        self.held.load(Acquire) == 0
+        let counts = self.counts.lock();
+        counts.before_barrier == 0 && counts.since_barrier == 0
+    }
+
+    /// Sets the events that are held now apart from later ones.
+    pub(crate) fn set_barrier(&self) {
+        let counts = &mut *self.counts.lock();
+        counts.epoch += 1;
+        counts.before_barrier += core::mem::take(&mut counts.since_barrier);
+    }
+
+    /// Whether all events from before the last [`Self::set_barrier`] are in their rings.
+    pub(crate) fn has_passed_barrier(&self) -> bool {
+        self.counts.lock().before_barrier == 0
     }
 
     /// Whether the lane should stop taking writes from its peer.
@@ -45,35 +71,32 @@ impl Backlog {
     pub(crate) fn is_excessive(&self) -> bool {
         self.excess.load(Relaxed) != 0
     }
-
-    fn count_down(&self, count: &Atomic<u32>) {
-        if count.fetch_sub(1, Full) == 1 {
-            self.lane.wake();
-        }
-    }
 }
 
 /// One event's share of a [`Backlog`].
 struct BacklogEntry {
     backlog: Arc<Backlog>,
+    epoch: u64,
     excess: bool,
 }
 
 impl BacklogEntry {
     fn new(backlog: &Arc<Backlog>, excess: bool) -> Self {
-        backlog.held.add(1, Relaxed);
         if excess && backlog.excess.fetch_add(1, Full) == 0 {
             backlog.lane.wake();
         }
+        let counts = &mut *backlog.counts.lock();
+        counts.since_barrier += 1;
         Self {
             backlog: backlog.clone(),
+            epoch: counts.epoch,
             excess,
         }
     }
 
     fn clear_excess(&mut self) {
-        if core::mem::take(&mut self.excess) {
-            self.backlog.count_down(&self.backlog.excess);
+        if core::mem::take(&mut self.excess) && self.backlog.excess.fetch_sub(1, Full) == 1 {
+            self.backlog.lane.wake();
         }
     }
 }
@@ -81,7 +104,15 @@ impl BacklogEntry {
 impl Drop for BacklogEntry {
     fn drop(&mut self) {
         self.clear_excess();
-        self.backlog.count_down(&self.backlog.held);
+        let counts = &mut *self.backlog.counts.lock();
+        let count = match self.epoch == counts.epoch {
+            true => &mut counts.since_barrier,
+            false => &mut counts.before_barrier,
+        };
+        *count -= 1;
+        if *count == 0 {
+            self.backlog.lane.wake();
+        }
     }
 }
 
@@ -174,10 +205,25 @@ impl Queue {
         }
     }
 
-    /// Whether any event is from the lane with `backlog` and, if `only_excess`, past the limit.
-    pub(super) fn has_from(&self, backlog: &Arc<Backlog>, only_excess: bool) -> bool {
-        let mut entries = self.events.values().filter_map(|e| e.backlog.as_ref());
-        entries.any(|r| Arc::ptr_eq(&r.backlog, backlog) && (r.excess || !only_excess))
+    fn entries_of<'a>(
+        &'a self,
+        backlog: &'a Arc<Backlog>,
+    ) -> impl Iterator<Item = &'a BacklogEntry> {
+        let entries = self.events.values().filter_map(|e| e.backlog.as_ref());
+        entries.filter(|entry| Arc::ptr_eq(&entry.backlog, backlog))
+    }
+
+    /// Whether any event came before the barrier of the lane with `backlog`.
+    pub(super) fn is_behind_barrier(&self, backlog: &Arc<Backlog>) -> bool {
+        let epoch = backlog.counts.lock().epoch;
+        self.entries_of(backlog)
+            .next()
+            .is_some_and(|oldest| oldest.epoch != epoch)
+    }
+
+    /// Whether that lane waits for any event: at its barrier, or to receive again.
+    pub(super) fn holds_up(&self, backlog: &Arc<Backlog>) -> bool {
+        self.is_behind_barrier(backlog) || self.entries_of(backlog).any(|entry| entry.excess)
     }
 
     /// Keeps the events, but lets no lane wait for them.

@@ -87,9 +87,9 @@ test_mpi() {
 # These start many programs or make thousands of writes, which takes minutes on an emulated
 # debug kernel. `make soak` runs them there.
 SLOW_ON_DEBUG=(
-	addresses. allocation_failures.in_create credits.overloaded credits.window data.largest
-	extremes.every_field in_flight. limits. link. module. negotiation. observing. slow_readers.
-	strangers. teardown.close teardown.device teardown.reloading
+	addresses. allocation_failures.in_create connect.ranks_and_nodes credits.overloaded credits.window
+	data.largest extremes.every_field in_flight. leaving.close leaving.last limits. link. module.
+	negotiation. observing. slow_readers. strangers. teardown.close teardown.device teardown.reloading
 )
 
 test_selftests_debug() {

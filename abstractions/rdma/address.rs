@@ -7,7 +7,12 @@
 use super::device::Device;
 use crate::abstractions::{bindings, process::NetNamespace};
 use core::net::Ipv6Addr;
-use kernel::{error::from_err_ptr, fmt, prelude::*, sync::rcu};
+use kernel::{
+    error::{from_err_ptr, to_result},
+    fmt,
+    prelude::*,
+    sync::rcu,
+};
 
 /// A port's address, in network order.
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -61,6 +66,16 @@ impl Interface {
 pub(crate) fn rtnl_is_locked() -> bool {
     // SAFETY: It may be called at any time.
     unsafe { bindings::rtnl_is_locked() != 0 }
+}
+
+/// What a port's link has come up with.
+#[derive(Clone, Copy)]
+pub(crate) struct Link {
+    pub(crate) lid: u32,
+    /// How many low bits of a LID pick a path, and not a port.
+    pub(crate) lmc: u8,
+    /// An `ib_mtu`.
+    pub(crate) mtu: u8,
 }
 
 /// A local address: a GID on one port.
@@ -121,6 +136,40 @@ impl Address {
     /// The network interface. Only RoCE has one.
     pub(crate) fn interface(&self) -> Option<Interface> {
         self.interface
+    }
+
+    /// Where the port's table has the GID now. `ENOENT` if it has gone.
+    pub(crate) fn index(&self) -> Result<u16> {
+        let entry = self.entry()?;
+        // SAFETY: `entry` keeps it alive, and its index does not change.
+        Ok(unsafe { (*entry.as_raw()).index })
+    }
+
+    /// Where the port's table has the partition of `pkey` now.
+    pub(crate) fn pkey_index(&self, pkey: u16) -> Result<u16> {
+        let mut index = 0;
+        // SAFETY: By the invariant the port is valid, and `index` is writable.
+        to_result(unsafe {
+            bindings::ib_find_cached_pkey(self.device.as_raw(), self.port, pkey, &mut index)
+        })?;
+        Ok(index)
+    }
+
+    /// Asks the driver about the port's link. Sleeps, and on RoCE takes the RTNL.
+    pub(crate) fn link(&self) -> Result<Link> {
+        let mut attr = bindings::ib_port_attr::default();
+        // SAFETY: By the invariant the port is valid, and `attr` is writable.
+        to_result(unsafe { bindings::ib_query_port(self.device.as_raw(), self.port, &mut attr) })?;
+        Ok(Link {
+            lid: attr.lid,
+            lmc: attr.lmc & 7,
+            mtu: attr.active_mtu as u8,
+        })
+    }
+
+    /// Whether both are the same kind of GID: InfiniBand, RoCE v1 or RoCE v2.
+    pub(crate) fn has_type_of(&self, other: &Self) -> bool {
+        self.gid_type == other.gid_type
     }
 
     /// Whether the port runs over Ethernet.

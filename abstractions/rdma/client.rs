@@ -21,7 +21,7 @@ use kernel::{
 /// Something that happened to a device.
 #[derive(Clone, Copy)]
 pub(crate) enum DeviceEvent {
-    /// The state or the GID table of a port has changed.
+    /// The state, the LID, the GID table or the P_Key table of a port has changed.
     PortChanged,
     /// The device has stopped working.
     Fatal,
@@ -201,6 +201,8 @@ impl<T: Client> Registration<T> {
             bindings::IB_EVENT_DEVICE_FATAL => DeviceEvent::Fatal,
             bindings::IB_EVENT_PORT_ACTIVE
             | bindings::IB_EVENT_PORT_ERR
+            | bindings::IB_EVENT_LID_CHANGE
+            | bindings::IB_EVENT_PKEY_CHANGE
             | bindings::IB_EVENT_GID_CHANGE => DeviceEvent::PortChanged,
             _ => return,
         };

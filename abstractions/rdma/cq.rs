@@ -18,7 +18,7 @@ use kernel::{
     error::from_err_ptr,
     prelude::*,
     sync::{
-        atomic::{Acquire, Atomic, Full, Relaxed},
+        atomic::{Acquire, Atomic, AtomicFlag, Full, Relaxed},
         SetOnce,
     },
     task::might_sleep,
@@ -132,6 +132,8 @@ pub(crate) trait Handler: Send + Sync + 'static {
 pub(super) struct RawCq {
     raw: *mut bindings::ib_cq,
     device: Device,
+    /// Polling finds nothing any more.
+    abandoned: AtomicFlag,
 }
 
 // SAFETY: Verbs on a queue may be called from any thread, concurrently.
@@ -145,7 +147,7 @@ impl RawCq {
     /// # Safety
     ///
     /// It must be safe to call the handlers with `context`, in any context, until the result has
-    /// been dropped.
+    /// been dropped. `on_event` must not look at its event.
     pub(super) unsafe fn new(
         device: &Device,
         entries: u32,
@@ -178,6 +180,7 @@ impl RawCq {
         Ok(Self {
             raw,
             device: device.clone(),
+            abandoned: AtomicFlag::new(false),
         })
     }
 
@@ -187,6 +190,19 @@ impl RawCq {
 
     pub(super) fn device(&self) -> &Device {
         &self.device
+    }
+
+    /// Ends the polling from softirqs for good, and reports that as a failure of the queue. Sleeps.
+    pub(super) fn abandon(&self) {
+        self.abandoned.store(true, Relaxed);
+        // SAFETY: This may sleep, and a softirq is a read-side section. The queue is valid, and its
+        // creator has made the handler safe to call in any context.
+        unsafe {
+            kernel::bindings::synchronize_rcu();
+            if let Some(handler) = (*self.raw).event_handler {
+                handler(ptr::null_mut(), (*self.raw).cq_context);
+            }
+        }
     }
 
     /// Takes completions into `buffer`.
@@ -331,6 +347,11 @@ impl<H: Handler> CompletionQueue<H> {
         &self.handler
     }
 
+    #[inline]
+    fn pollable(&self) -> Option<&RawCq> {
+        self.raw.as_ref().filter(|raw| !raw.abandoned.load(Relaxed))
+    }
+
     pub(super) fn raw(&self) -> Result<&RawCq> {
         self.raw.as_ref().ok_or(EINVAL)
     }
@@ -371,7 +392,7 @@ impl<H: Handler> CompletionQueue<H> {
             // SAFETY: Dropping starts by waiting for the turn.
             let this = unsafe { &*this };
             // An event that came during the drain could not schedule another turn.
-            this.raw.as_ref().is_some_and(RawCq::arm) || this.failed.fetch_add(0, Full) != 0
+            this.pollable().is_some_and(RawCq::arm) || this.failed.fetch_add(0, Full) != 0
         };
         // SAFETY: This is the poller's callback, and ends here.
         unsafe { Poller::turn(softirq, drain, rearm) }
@@ -383,7 +404,7 @@ impl<H: Handler> CompletionQueue<H> {
         if self.failed.load(Relaxed) != 0 && self.failed.xchg(0, Acquire) != 0 {
             self.handler.failed();
         }
-        let Some(raw) = self.raw.as_ref() else {
+        let Some(raw) = self.pollable() else {
             return Some(0);
         };
         let mut handled = 0;

@@ -11,7 +11,10 @@ use kernel::{
     page::PAGE_SIZE,
     prelude::*,
     str::BStr,
-    sync::{Arc, Completion},
+    sync::{
+        atomic::{AtomicFlag, Relaxed},
+        Arc, Completion,
+    },
 };
 
 /// The size of a device name, with its NUL.
@@ -38,6 +41,7 @@ struct DeviceRef {
     raw: *mut bindings::ib_device,
     client_id: u32,
     quirks: Quirks,
+    is_being_removed: AtomicFlag,
     released: Arc<Completion>,
 }
 
@@ -80,6 +84,7 @@ impl Device {
                 raw,
                 client_id,
                 quirks,
+                is_being_removed: AtomicFlag::new(false),
                 released,
             },
             GFP_KERNEL,
@@ -117,6 +122,15 @@ impl Device {
     pub(crate) fn is_visible(&self) -> bool {
         // SAFETY: By the invariant the device is valid, and the caller keeps its namespace alive.
         unsafe { bindings::rdma_dev_access_netns(self.as_raw(), bindings::current_net()) }
+    }
+
+    /// Has waits for the device give up, since it may have stopped working and is being removed.
+    pub(crate) fn begin_removal(&self) {
+        self.0.is_being_removed.store(true, Relaxed);
+    }
+
+    pub(super) fn is_being_removed(&self) -> bool {
+        self.0.is_being_removed.load(Relaxed)
     }
 
     /// What its driver does differently.

@@ -123,8 +123,10 @@ impl RawQp {
 impl Drop for RawQp {
     fn drop(&mut self) {
         might_sleep();
-        // SAFETY: By the invariant it is valid. This waits for its event handler, and the device
-        // then makes no more use of its requests. It cannot fail for a kernel RC queue pair.
+        // SAFETY: By the invariant it is valid. The device then makes no more use of its
+        // requests, and it cannot fail for a kernel RC queue pair. Verbs has the driver wait for the
+        // event handler. irdma does not while it resets, a fault of its own: its worker then uses
+        // the freed queue pair, with or without a handler.
         unsafe { bindings::ib_destroy_qp_user(self.raw, ptr::null_mut()) };
     }
 }
@@ -135,11 +137,34 @@ struct Events {
 }
 
 /// What the two halves of a queue pair, [`QueuePair`] and [`WorkQueues`], both need.
+///
+/// # Invariants
+///
+/// `cq` is the queue of `raw`, and lives in the value that `_cq` refers to.
 pub(super) struct QpResources {
     /// Dropped first.
     pub(super) raw: RawQp,
     events: Pin<KBox<Events>>,
+    /// It is being destroyed with every request completed.
+    is_idle: AtomicFlag,
+    cq: *const RawCq,
     _cq: AnyShared,
+}
+
+// SAFETY: The pointer stands for a reference to a `RawCq`, which is `Sync`.
+unsafe impl Send for QpResources {}
+// SAFETY: As above.
+unsafe impl Sync for QpResources {}
+
+impl Drop for QpResources {
+    fn drop(&mut self) {
+        let may_have_requests =
+            self.raw.has_left_reset.load(Relaxed) && !self.is_idle.load(Relaxed);
+        if may_have_requests && self.raw.pd.device().quirks().completions_outlive_qp {
+            // SAFETY: By the invariant it is alive.
+            unsafe { &*self.cq }.abandon();
+        }
+    }
 }
 
 /// The owner of a queue pair, who alone can change its state and [destroy](Self::destroy) it.
@@ -201,7 +226,10 @@ impl QueuePair {
         let context = ptr::from_ref::<Events>(&events).cast();
         // SAFETY: The value below holds the queue and the context, and drops them after `raw`.
         let raw = unsafe { RawQp::new(pd, cq.raw()?, depth, Some(Self::on_event), context) }?;
+        // INVARIANT: The reference is to the queue that the pointer leads into.
         let resources = Shared::new(QpResources {
+            is_idle: AtomicFlag::new(false),
+            cq: cq.raw()?,
             raw,
             events,
             _cq: Shared::as_any(cq).clone(),
@@ -217,11 +245,15 @@ impl QueuePair {
 
     /// Destroys the queue pair, and returns the sends that never completed, oldest first. Sleeps.
     ///
-    /// If `queues` are another's, their sends are leaked instead.
+    /// If `queues` are another's, their sends are leaked instead. On a device whose completions
+    /// outlive their queue pair, the CQ fails unless every request has completed.
     pub(crate) fn destroy<W: WriteSource>(
         self,
         queues: WorkQueues<W>,
     ) -> impl Iterator<Item = Completed<W>> {
+        self.0
+            .is_idle
+            .store(queues.belong_to(&self.0) && queues.is_idle(), Relaxed);
         Shared::release(self.0);
         queues.into_unfinished()
     }

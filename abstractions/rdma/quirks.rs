@@ -16,6 +16,9 @@ pub(crate) struct Quirks {
     pub(crate) reports_completions_from_thread: bool,
     /// Packets need routes and a qdisc, which return under the RTNL after the port is active again.
     pub(crate) sends_through_network_stack: bool,
+    /// Flush completions that it makes in software stay in the CQ when their QP is destroyed, and
+    /// polling them reads that QP.
+    pub(crate) completions_outlive_qp: bool,
     /// In a kernel PD, remote key 0 names any kernel address.
     pub(crate) key_zero_reaches_all_memory: bool,
 }
@@ -42,6 +45,7 @@ impl Quirks {
             invalidation_leaves_copies_running: is_software,
             reports_completions_from_thread: is_software,
             sends_through_network_stack: is_software && is_roce,
+            completions_outlive_qp: driver == bindings::RDMA_DRIVER_IRDMA,
             // That is rdmavt, under hfi1 and qib.
             key_zero_reaches_all_memory: is_software && !is_roce,
         }

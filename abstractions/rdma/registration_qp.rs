@@ -19,6 +19,9 @@ use kernel::{
     time::{Delta, Instant, Monotonic},
 };
 
+/// A device that is being reset completes nothing, and its removal waits for the caller.
+const REMOVAL_CHECK: Delta = Delta::from_millis(200);
+
 /// A queue pair that is connected to itself, and carries one local operation at a time.
 ///
 /// One failed operation breaks it for good. Everything here sleeps, and so does dropping it.
@@ -37,7 +40,7 @@ pub(crate) struct RegistrationQp {
 impl RegistrationQp {
     /// Creates one for `pd`. It sends no packet, but has to have an `address`.
     ///
-    /// An operation that takes longer than `timeout` fails.
+    /// An operation that takes longer than `timeout` fails. One that meets the removal gives `ENXIO`.
     pub(crate) fn new(
         pd: &Shared<ProtectionDomain>,
         address: &Address,
@@ -51,6 +54,9 @@ impl RegistrationQp {
             unsafe { &*done.cast::<TimedCompletion>() }.complete();
         }
 
+        if pd.device().is_being_removed() {
+            return Err(ENXIO);
+        }
         let done = KBox::pin_init(TimedCompletion::new(), GFP_KERNEL_ACCOUNT)?;
         let context = ptr::from_ref::<TimedCompletion>(&done).cast();
         // SAFETY: `done` is dropped after `cq`, here and in the result.
@@ -124,13 +130,16 @@ impl RegistrationQp {
             if let [completion] = self.cq.poll(&mut buffer) {
                 break completion.status();
             }
+            if self.cq.device().is_being_removed() {
+                return Err(ENXIO);
+            }
             let left = self.timeout - start.elapsed();
             if left.is_negative() {
                 return Err(ETIMEDOUT);
             }
             if !self.cq.arm() {
                 // A stale signal only costs one more turn.
-                self.done.wait(left);
+                self.done.wait(left.min(REMOVAL_CHECK));
             }
         };
         if status != Status::SUCCESS {
@@ -158,14 +167,12 @@ fn connect_to_itself(qp: &RawQp, address: &Address) -> Result {
     }
     let (device, port) = (address.device().as_raw(), address.port());
     let entry = address.entry()?;
-    let mut link = ib_port_attr::default();
-    // SAFETY: An address has a valid device and port, and `link` is writable.
-    to_result(unsafe { ib_query_port(device, port, &mut link) })?;
+    let link = address.link()?;
 
     let mut attr = ib_qp_attr {
         port_num: port,
         qp_access_flags: 0,
-        path_mtu: link.active_mtu,
+        path_mtu: link.mtu.into(),
         dest_qp_num: qp.number(),
         min_rnr_timer: 14,
         timeout: 14,
@@ -173,7 +180,7 @@ fn connect_to_itself(qp: &RawQp, address: &Address) -> Result {
     };
     let vector = &mut attr.ah_attr;
     vector.port_num = port;
-    // SAFETY: As above.
+    // SAFETY: An address has a valid device and port.
     vector.type_ = unsafe { rdma_ah_find_type(device, port) };
     // RoCE needs a GRH, and so do the virtual ports of InfiniBand.
     vector.ah_flags = IB_AH_GRH as u8;

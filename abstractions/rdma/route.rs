@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Completing a path with what only the network knows: on RoCE, the peer's MAC address.
+//! Completing a path with what only the network knows: the peer's MAC address on RoCE, and its
+//! LID on InfiniBand.
 //!
 //! C header: `include/rdma/ib_addr.h`
 
@@ -8,6 +9,7 @@ use super::{
     address::{Address, GidEntry},
     device::Device,
     path::Path,
+    path_query::PathQuery,
 };
 use crate::abstractions::{actor::Waker, bindings};
 use core::ptr;
@@ -28,6 +30,13 @@ pub(crate) struct Route {
     pub(super) record: bindings::sa_path_rec,
     pub(super) source: GidEntry,
     pub(super) device: Device,
+}
+
+impl Route {
+    /// The LID that it leads to, or 0 on RoCE.
+    pub(crate) fn remote_lid(&self) -> u32 {
+        Path::from_raw(self.record).remote_lid
+    }
 }
 
 /// Not a status that the core reports.
@@ -57,8 +66,9 @@ impl Drop for Submitted {
 
 /// A lookup in progress. Dropping sleeps, and cancels it.
 pub(crate) struct Lookup {
-    /// `None` if there was nothing to look up. Dropped before the GID entry that it uses.
+    /// At most one of the two is under way. They are dropped before the route, which they use.
     request: Option<Submitted>,
+    query: Option<PathQuery>,
     route: Route,
 }
 
@@ -67,9 +77,12 @@ unsafe impl Send for Lookup {}
 
 impl Lookup {
     /// Starts to resolve `path` from `address`. `waker` is woken when that has finished.
+    ///
+    /// On InfiniBand the path's LID stands, unless `ask_for_lid` brings an answer.
     pub(crate) fn start(
         address: &Address,
         path: Path,
+        ask_for_lid: bool,
         timeout_ms: u32,
         waker: Waker,
     ) -> Result<Self> {
@@ -83,9 +96,12 @@ impl Lookup {
             device: address.device().clone(),
         };
         if !address.is_roce() {
+            let ask = || PathQuery::start(address, route.record, timeout_ms, waker.clone()).ok();
+            let query = ask_for_lid.then(ask).flatten();
             waker.wake();
             return Ok(Self {
                 request: None,
+                query,
                 route,
             });
         }
@@ -125,6 +141,7 @@ impl Lookup {
         })?;
         Ok(Self {
             request: Some(request),
+            query: None,
             route,
         })
     }
@@ -133,6 +150,7 @@ impl Lookup {
     pub(crate) fn is_finished(&self) -> bool {
         let pending = |request: &Submitted| request.0.status.load(Acquire) == PENDING;
         !self.request.as_ref().is_some_and(pending)
+            && self.query.as_ref().is_none_or(PathQuery::is_finished)
     }
 
     /// The result, or `EBUSY` if there is none yet. Sleeps.
@@ -150,6 +168,10 @@ impl Lookup {
                 dmac: [a, b, c, d, e, f],
             };
             self.route.record.hop_limit = found.hoplimit as u8;
+        }
+        let answer = |query: PathQuery| query.lid(self.route.remote_lid());
+        if let Some(lid) = self.query.take().and_then(answer) {
+            self.route.record.__bindgen_anon_1.ib.dlid = (lid as u16).to_be();
         }
         Ok(self.route)
     }

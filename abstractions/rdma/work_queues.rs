@@ -108,6 +108,10 @@ impl<W: WriteSource> WorkQueues<W> {
         })
     }
 
+    pub(super) fn belong_to(&self, qp: &Shared<QpResources>) -> bool {
+        Shared::ptr_eq(&self.qp, qp)
+    }
+
     /// Whether every request has completed.
     pub(crate) fn is_idle(&self) -> bool {
         self.sends == 0 && self.receives == 0
@@ -152,12 +156,12 @@ impl<W: WriteSource> WorkQueues<W> {
     /// Posts up to [`WRITE_CHAIN`] writes as one chain, and takes no more than there is room for.
     ///
     /// Returns how many the driver accepted, and drops any others. `EINVAL` for no write at all.
-    /// `posted` sees the source and the immediate data of each that was accepted.
+    /// `posted` sees the source of each that was accepted.
     #[inline]
     pub(crate) fn post_writes(
         &mut self,
         writes: impl Iterator<Item = RdmaWrite<W>>,
-        mut posted: impl FnMut(&W, u32),
+        mut posted: impl FnMut(&W),
     ) -> Result<usize> {
         #[repr(C)]
         struct Link {
@@ -217,12 +221,10 @@ impl<W: WriteSource> WorkQueues<W> {
             _ => count.min((refused as usize).wrapping_sub(first as usize) / size_of::<Link>()),
         };
         (accepted..count).for_each(|unposted| drop(self.replace(self.sends + unposted, None)));
-        for index in 0..accepted {
-            // SAFETY: The link has been written above, with this member of the union.
-            let immediate = u32::from_be(unsafe { (*first.add(index)).request.wr.ex.imm_data });
+        for _ in 0..accepted {
             if let Some(Some(Completed::Write(source))) = self.slots.get(self.position(self.sends))
             {
-                posted(source, immediate);
+                posted(source);
             }
             // INVARIANT: Exactly the accepted writes have kept their slots.
             self.sends += 1;

@@ -132,3 +132,26 @@ proptest! {
         }
     }
 }
+
+#[test]
+fn a_notice_is_told_from_a_grant() {
+    let (mut receives, mut credits) = (
+        Receives::new(u16::MAX, true),
+        SendCredits::new(Some(window(u16::MAX))),
+    );
+    for _ in 0..3 {
+        let count = credits.available();
+        credits.spend(count);
+        (0..count).for_each(|_| receives.on_write());
+        receives.take_repost();
+        receives.queue_notice();
+        for is_notice in [true, false] {
+            let value = receives.take_grant().unwrap();
+            assert_eq!(receives.take_grant(), None, "one at a time");
+            assert_eq!(credits.is_notice(value), is_notice);
+            credits.on_grant(value);
+            assert_eq!(credits.available() == 0, is_notice);
+            receives.on_grant_sent();
+        }
+    }
+}

@@ -27,12 +27,17 @@ const BOUNDED: &str = "every recovery runs under the deadline";
 const SURVIVES: &str = "no lane fails without a fatal cause";
 const SETTLES: &str = "retrying stops once the faults do";
 const SLOW_READER: &str = "no deadline runs out because a rank reads slowly";
+const ORDERLY: &str = "a close fails no write that has arrived";
 const RECOVERED: &str = "both counts reach 2";
 
 const QP_FAILED: Event = Event::Met(Condition::QpFailed);
 const RELEASED: Event = Event::Met(Condition::Released);
 
 const ROLES: [Role; 2] = [Role::Client, Role::Server];
+
+fn other(role: Role) -> Role {
+    ROLES[usize::from(role == Role::Client)]
+}
 
 /// Steps a machine. The checks of the checks put a broken one here.
 type Stepper = fn(&mut Machine, Event) -> Vec<Action>;
@@ -54,7 +59,11 @@ enum Fault {
     PortChange,
     /// A rank has events of a QP that is being flushed held back, and reads slowly or not at all.
     Reader,
-    /// A close, a fatal event, an invalid REP, a flush that never ends or an early deadline.
+    /// A write has arrived, and its acknowledgement has not.
+    Write,
+    /// The job lets go of the connection.
+    Close,
+    /// A fatal event, an invalid REP, a flush that never ends or an early deadline.
     Fatal,
 }
 
@@ -63,6 +72,8 @@ enum Fault {
 enum Node {
     Ours,
     OursWithoutRecovery,
+    /// With `negotiate=0`, or of a release whose barrier holds up the whole lane.
+    OursWithoutFeatures,
     Reference,
 }
 
@@ -91,6 +102,7 @@ enum Timer {
     Heartbeat,
     /// The sends of a closing lane have had their time.
     Finish,
+    Linger,
     RepUnanswered,
     Stall,
     ReqUnanswered,
@@ -120,6 +132,9 @@ enum Move {
     TakeWithdrawal,
     TakeRepAsInvalid,
     FlushWithEventsHeld(Role, Reader),
+    Write(Role),
+    TakeAck(Role),
+    TakeBarrierNotice(Role),
     Feed(Role, Event),
     Fire(Role, Timer),
 }
@@ -148,6 +163,7 @@ struct Verdict {
     doomed: bool,
     barrier_broken: bool,
     reader_blamed: bool,
+    arrived_write_flushed: bool,
     misuse: Option<&'static str>,
 }
 
@@ -249,7 +265,10 @@ impl LaneModel {
             offer(Fault::PortChange, Move::Feed(role, Event::PortDown));
             offer(Fault::PortChange, Move::Feed(role, Event::PortUp));
             offer(Fault::Fatal, Move::Feed(role, Event::Fatal));
-            offer(Fault::Fatal, Move::Feed(role, RELEASED));
+            offer(Fault::Close, Move::Feed(role, RELEASED));
+            if end.is_open() && end.reaches(pair.end(other(role))) {
+                offer(Fault::Write, Move::Write(role));
+            }
         }
         if pair.client.cm.next_event() == Some(Event::Rep { valid: true }) {
             offer(Fault::Fatal, Move::TakeRepAsInvalid);
@@ -267,13 +286,17 @@ impl Model for LaneModel {
     type Action = Step;
 
     fn init_states(&self) -> Vec<Pair> {
+        let lacks_features = |node| matches!(node, Node::OursWithoutFeatures | Node::Reference);
+        let has_features = !lacks_features(self.client) && !lacks_features(self.server);
         let end = |role, node| {
             End::new(
                 role,
                 Implementation::new(role, node),
+                has_features,
                 self.deadline_ignores_readers,
             )
         };
+
         let mut pair = Pair {
             client: end(Role::Client, self.client),
             server: end(Role::Server, self.server),
@@ -321,7 +344,8 @@ impl Model for LaneModel {
             | Move::Lose(message)
             | Move::RejectAsStale(message) => message.to,
             Move::TakeCmEvent(role) | Move::Feed(role, _) | Move::Fire(role, _) => role,
-            Move::FlushWithEventsHeld(role, _) => role,
+            Move::FlushWithEventsHeld(role, _) | Move::TakeBarrierNotice(role) => role,
+            Move::Write(role) | Move::TakeAck(role) => role,
             Move::TakeReq | Move::TakeWithdrawal => Role::Server,
             Move::TakeRepAsInvalid => Role::Client,
         };
@@ -376,7 +400,11 @@ impl Model for LaneModel {
             }),
         ];
         // Guards against a model in which nothing happens.
-        if ![self.client, self.server].contains(&Node::OursWithoutRecovery) {
+        if !self.allows(Fault::QpFailure) {
+            properties.push(Property::<Self>::always(ORDERLY, |_, pair| {
+                !pair.verdict.arrived_write_flushed
+            }));
+        } else if ![self.client, self.server].contains(&Node::OursWithoutRecovery) {
             properties.push(Property::<Self>::sometimes(RECOVERED, |_, pair| {
                 pair.is_working() && pair.ends().all(|end| end.count >= 2)
             }));

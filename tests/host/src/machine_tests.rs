@@ -52,7 +52,7 @@ impl Lane {
     /// The actions of the step before have succeeded, unless this says that one has not.
     fn step(&mut self, event: Event) -> Vec<Action> {
         if !matches!(event, Failed(_)) {
-            self.0.commit();
+            self.0.commit(false);
         }
         self.0.step(event).iter().collect()
     }
@@ -74,7 +74,7 @@ impl Lane {
     #[track_caller]
     fn runs(self, timers: &[Timer]) -> Self {
         let mut machine = self.0.clone();
-        machine.commit();
+        machine.commit(false);
         let running = Timer::ALL.into_iter().filter(|timer| machine.runs(*timer));
         assert_eq!(Vec::from_iter(running), timers);
         self
@@ -144,10 +144,10 @@ fn a_dreq_and_its_id_wait_for_the_port() {
 
 #[test]
 fn the_barrier_waits_for_a_reader_with_no_deadline_but_cuts_off_one_that_stalls() {
-    let cut_off = [CutOffStalledReaders { at_barrier: true }];
+    let cut_off = [CutOffStalledReaders];
     Lane::connected(Role::Server, true)
         .after(&[RETRY_DREQ, Req])
-        .on(FLUSHED_BUT_HELD, &[], State::Disconnecting)
+        .on(FLUSHED_BUT_HELD, &[SetBarrier], State::Disconnecting)
         .runs(&[Timer::Stall])
         .on(Expired(Timer::Stall), &cut_off, State::Disconnecting)
         .runs(&[Timer::StallRecheck])
@@ -158,7 +158,7 @@ fn the_barrier_waits_for_a_reader_with_no_deadline_but_cuts_off_one_that_stalls(
 
 #[test]
 fn an_overloaded_lane_cuts_off_a_reader_that_stalls() {
-    let cut_off = [CutOffStalledReaders { at_barrier: false }];
+    let cut_off = [CutOffStalledReaders];
     Lane::connected(Role::Server, true)
         .on(Met(Condition::Overloaded(true)), &[], State::Connected)
         .on(Expired(Timer::Stall), &cut_off, State::Connected)
@@ -258,7 +258,7 @@ fn a_failed_last_step_does_not_restart_the_deadline() {
 fn a_failed_lane_drains_and_lets_go_of_everything() {
     let cq_error = SendDreq(DreqReason::CqError, false);
     let qp_error = SendDreq(DreqReason::QpError, false);
-    let table: [(bool, Event, &[Action]); 7] = [
+    let table: [(bool, Event, &[Action]); 6] = [
         (true, FINAL_REJ, &[DestroyId, Flush]),
         (true, FINAL_DREQ, &[SendDrep, DestroyId, Flush]),
         (true, Fatal, &[cq_error, DestroyId, Flush]),
@@ -269,7 +269,6 @@ fn a_failed_lane_drains_and_lets_go_of_everything() {
         ),
         (false, RETRY_DREQ, &[SendDrep, DestroyId, Flush]),
         (false, QP_FAILED, &[qp_error, DestroyId, Flush]),
-        (false, PortDown, &[qp_error, DestroyId, Flush]),
     ];
     for (recovery, event, actions) in table {
         Lane::connected(Role::Server, recovery)
@@ -311,15 +310,73 @@ fn an_unwanted_req_disturbs_nothing() {
 }
 
 #[test]
-fn a_close_gives_sends_some_time() {
-    for end in [SENDS_ENDED, Expired(Timer::Finish), QP_FAILED, Fatal] {
-        Lane::connected(Role::Server, true)
-            .on(RELEASED, &[], State::Closing)
-            .runs(&[Timer::Finish])
-            .on(end, &[DestroyId, Flush], State::Closing)
-            .on(FLUSHED, &[DestroyQp], State::Closed)
-            .on(Req, &[RejectReq(RejReason::NoLane, false)], State::Closed);
+fn without_recovery_a_port_may_come_and_go() {
+    Lane::connecting(Role::Client, false)
+        .on(PortDown, &[], State::Connecting)
+        .on(GOOD_REP, &[AcceptRep, Open], State::Connected)
+        .on(PortDown, &[], State::Connected);
+}
+
+#[test]
+fn a_peer_that_keeps_the_barrier_is_told_when_the_reader_has_caught_up() {
+    let mut lane = Lane::connected(Role::Server, true);
+    lane.0.commit(true);
+    let renew = [SetBarrier, DestroyId, DestroyQp, CreateQp, AcceptReq];
+    let lane = lane
+        .after(&[RETRY_DREQ, Req])
+        .on(FLUSHED_BUT_HELD, &renew, State::Connecting);
+    lane.clone()
+        .on(Rtu, &[ReadyToSend, Open], State::Connected)
+        .runs(&[Timer::Heartbeat, Timer::Stall])
+        .on(IN_RINGS, &[SendBarrierNotice], State::Connected);
+    lane.on(IN_RINGS, &[], State::Connecting).on(
+        Rtu,
+        &[ReadyToSend, Open, SendBarrierNotice],
+        State::Connected,
+    );
+}
+
+#[test]
+fn a_refused_flush_is_not_awaited_long_once_the_lane_is_over() {
+    Lane::connected(Role::Server, true)
+        .after(&[RETRY_DREQ, Met(Condition::FlushRefused)])
+        .runs(&[Timer::Deadline, Timer::Flush])
+        .on(Fatal, &[DestroyId], State::Error)
+        .on(Expired(Timer::RefusedFlush), &[DestroyQp], State::Error);
+}
+
+#[test]
+fn a_close_waits_for_its_own_writes_and_then_for_the_peers() {
+    let finishing = Lane::connected(Role::Server, true)
+        .on(RELEASED, &[], State::Closing)
+        .runs(&[Timer::Finish]);
+    let lingering = finishing
+        .clone()
+        .on(
+            SENDS_ENDED,
+            &[SendDreq(DreqReason::Close, false)],
+            State::Closing,
+        )
+        .runs(&[Timer::Linger]);
+    for (lane, last) in [
+        (finishing, [Expired(Timer::Finish), RETRY_REJ]),
+        (lingering, [Expired(Timer::Linger), DreqEnded]),
+    ] {
+        for end in [last, [QP_FAILED, Fatal]].concat() {
+            lane.clone()
+                .on(end, &[DestroyId, Flush], State::Closing)
+                .on(FLUSHED, &[DestroyQp], State::Closed)
+                .on(Req, &[RejectReq(RejReason::NoLane, false)], State::Closed);
+        }
     }
+}
+
+#[test]
+fn a_peers_close_is_answered_once_the_writes_to_it_have_ended() {
+    Lane::connected(Role::Client, true)
+        .on(PeerClosed, &[], State::Error)
+        .on(RELEASED, &[], State::Closing)
+        .on(SENDS_ENDED, &[SendDrep, DestroyId, Flush], State::Closing);
 }
 
 /// Goes beyond the executor's contract: any event but `Failed`, in any state.
@@ -329,6 +386,7 @@ fn whatever_came_before_a_list_has_room_and_a_close_completes() {
     let mut events = vec![
         Connect, Resolved, LookupFailed, Req, ReqWithdrawn, GOOD_REP, Rep { valid: false }, Rtu,
         Unanswered, RETRY_REJ, FINAL_REJ, RETRY_DREQ, FINAL_DREQ, Fatal, PortDown, PortUp,
+        PeerClosed, DreqEnded,
     ];
     events.extend(Condition::ALL.map(Met));
     events.extend(Timer::ALL.map(Expired));
@@ -342,11 +400,17 @@ fn whatever_came_before_a_list_has_room_and_a_close_completes() {
             continue;
         }
         // Timers alone end it, whatever the peer and the driver do.
-        let timeouts = [RELEASED, Expired(Timer::Finish), Expired(Timer::Flush)];
+        let timeouts = [
+            RELEASED,
+            Expired(Timer::Finish),
+            Expired(Timer::Linger),
+            Expired(Timer::Flush),
+        ];
         let closed = lane.clone().after(&timeouts);
         assert_eq!(closed.0.state(), State::Closed, "{:?}", lane.0);
         for event in &events {
             let mut next = lane.clone();
+            next.0.commit(*event == Rtu);
             assert!(next.step(*event).len() < 8, "{:?}", lane.0);
             unvisited.push(next);
         }

@@ -19,10 +19,11 @@ const OFFER: FeatureBlock = FeatureBlock {
     features: FEATURE_CREDITS,
     num_conn: 4,
     index_bits: 9,
-    credit_window: 494,
+    credit_window: 239,
+    ranks_behind: 0,
 };
 /// `OFFER`, as `docs/protocol.md` shows it.
-const OFFER_BYTES: [u8; 16] = *b"RVFB\x01\x04\x09\x00\x01\x00\x00\x00\xee\x01\x00\x00";
+const OFFER_BYTES: [u8; 16] = *b"RVFB\x01\x04\x09\x00\x01\x00\x00\x00\xef\x00\x00\x00";
 
 /// Returns the captured MADs of one kind.
 fn captured(kind: &str) -> Vec<Vec<u8>> {
@@ -224,10 +225,10 @@ fn few_rejs_from_the_cm_itself_are_retried() {
 fn the_block_changes_nothing_that_the_reference_reads() {
     let with_block = req(1, Some(OFFER)).encode();
     assert_eq!(with_block[..40], captured("REQ")[0][REQ_DATA..][..40]);
-    assert_eq!(with_block[40..], OFFER_BYTES);
+    assert_eq!(with_block[40..56], OFFER_BYTES);
     let with_block = Rep { block: Some(OFFER) }.encode();
     assert_eq!(with_block[..16], captured("REP")[0][REP_DATA..][..16]);
-    assert_eq!(with_block[16..], OFFER_BYTES);
+    assert_eq!(with_block[16..32], OFFER_BYTES);
 }
 
 #[test]
@@ -263,7 +264,7 @@ fn credits_hold_both_ways_or_not_at_all() {
         (offer(!FEATURE_CREDITS, 48), None),
         (offer(FEATURE_CREDITS, 0), None),
         (offer(FEATURE_CREDITS, 48), Some(48)),
-        (offer(u32::MAX, 494), Some(494)),
+        (offer(u32::MAX, 239), Some(239)),
     ];
     for (client, client_window) in kinds {
         for (server, server_window) in kinds {
@@ -273,6 +274,26 @@ fn credits_hold_both_ways_or_not_at_all() {
             };
             assert_eq!(negotiate(client, server), expected, "{client:?} {server:?}");
         }
+    }
+}
+
+#[test]
+fn ranks_are_named_behind_the_block_and_count_only_if_both_ends_heed_them() {
+    let naming = FeatureBlock {
+        ranks_behind: 1 << 63,
+        features: FEATURE_CREDITS | FEATURE_BARRIER,
+        ..OFFER
+    };
+    let data = req(0, Some(naming)).encode();
+    assert_eq!((data.len(), data[63]), (64, 0x80));
+    let behind = |ours, theirs| agree(Some(ours), Some(theirs)).unwrap().ranks_behind;
+    assert_eq!(behind(naming, naming), Some(naming.ranks_behind));
+    let no_credits = FeatureBlock {
+        credit_window: 0,
+        ..naming
+    };
+    for other in [OFFER, no_credits] {
+        assert_eq!([behind(naming, other), behind(other, naming)], [None, None]);
     }
 }
 
@@ -294,13 +315,18 @@ fn a_mismatch_names_its_field() {
 }
 
 fn any_block() -> impl Strategy<Value = Option<FeatureBlock>> {
-    let block = |(features, num_conn, index_bits, credit_window)| FeatureBlock {
+    let block = |(features, num_conn, index_bits, credit_window, ranks)| FeatureBlock {
+        ranks_behind: if features & FEATURE_BARRIER != 0 {
+            ranks
+        } else {
+            0
+        },
         features,
         num_conn,
         index_bits,
         credit_window,
     };
-    proptest::option::of(any::<(u32, u8, u8, u16)>().prop_map(block))
+    proptest::option::of(any::<(u32, u8, u8, u16, u64)>().prop_map(block))
 }
 
 proptest! {

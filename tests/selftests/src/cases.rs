@@ -25,6 +25,7 @@ mod in_flight;
 mod invalidation;
 mod isolation;
 mod lane_failures;
+mod leaving;
 mod limits;
 mod link;
 mod lost_messages;
@@ -65,6 +66,7 @@ pub const SUITES: &[Suite] = &[
     ("invalidation", invalidation::tests::<KernelMrs>()),
     ("isolation", isolation::TESTS),
     ("lane_failures", lane_failures::TESTS),
+    ("leaving", leaving::TESTS),
     ("limits", limits::TESTS),
     ("link", link::TESTS),
     ("lost_messages", lost_messages::TESTS),

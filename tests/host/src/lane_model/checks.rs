@@ -17,6 +17,7 @@ const EVERY_FAULT: &[Fault] = &[
     CmReject,
     PortChange,
     Reader,
+    Close,
     Fatal,
 ];
 /// What an outage does, to both ends, and to messages that it holds up rather than drops.
@@ -65,6 +66,30 @@ fn holds_under_every_fault() {
 fn holds_across_an_outage() {
     let budget = bound(6, 9);
     verify("outage", once_connected(OUTAGE, budget));
+}
+
+#[test]
+fn holds_without_features() {
+    let faults = &[Loss, EarlyTimer, QpFailure, Reader];
+    let model = once_connected(faults, bound(4, 6));
+    verify(
+        "no features",
+        between(Node::Ours, Node::OursWithoutFeatures, model),
+    );
+}
+
+#[test]
+fn holds_with_slow_readers() {
+    let faults = &[Loss, EarlyTimer, QpFailure, Reader];
+    verify("slow readers", once_connected(faults, bound(5, 7)));
+}
+
+#[test]
+fn holds_across_an_orderly_close() {
+    verify(
+        "orderly close",
+        once_connected(&[Write, Close, Loss, Repeat], 6),
+    );
 }
 
 #[test]
@@ -201,9 +226,49 @@ fn a_missing_deadline_is_found() {
 fn a_deadline_that_runs_while_a_rank_reads_is_found() {
     let model = LaneModel {
         deadline_ignores_readers: true,
+        client: Node::OursWithoutFeatures,
         ..once_connected(&[QpFailure, Reader], 2)
     };
     refute(SLOW_READER, model);
+}
+
+#[test]
+fn a_notice_that_is_early_or_missing_is_found() {
+    let with = |stepper| LaneModel {
+        stepper,
+        ..once_connected(&[QpFailure, Reader], 2)
+    };
+    let early: Stepper = |machine, event| {
+        let mut actions = real_step(machine, event);
+        if actions.contains(&Action::Open) {
+            actions.push(Action::SendBarrierNotice);
+        }
+        actions
+    };
+    refute(BARRIER, with(early));
+    refute(
+        NOT_STUCK,
+        with(|m, e| without(|a| *a == Action::SendBarrierNotice, m, e)),
+    );
+}
+
+#[test]
+fn a_close_that_waits_for_no_acknowledgement_is_found() {
+    let steppers: [Stepper; 2] = [
+        |machine, event| match event {
+            Event::PeerClosed => real_step(machine, Event::Dreq { recoverable: false }),
+            _ => real_step(machine, event),
+        },
+        |machine, event| {
+            let mut actions = real_step(machine, event);
+            actions.extend(real_step(machine, Event::DreqEnded));
+            actions
+        },
+    ];
+    for stepper in steppers {
+        let model = once_connected(&[Write, Close], 2);
+        refute(ORDERLY, LaneModel { stepper, ..model });
+    }
 }
 
 #[test]
@@ -215,7 +280,10 @@ fn not_waiting_for_held_events_breaks_the_barrier() {
         ),
         _ => real_step(machine, event),
     });
-    refute(BARRIER, model);
+    refute(
+        BARRIER,
+        between(Node::Ours, Node::OursWithoutFeatures, model),
+    );
 }
 
 #[test]
@@ -230,8 +298,11 @@ fn a_dreq_that_does_not_wait_for_the_port_is_found() {
 
 #[test]
 fn never_cutting_off_a_stopped_rank_fails_the_lane() {
-    let model = broken(|m, e| without(|a| matches!(a, Action::CutOffStalledReaders { .. }), m, e));
-    refute(SURVIVES, model);
+    let model = broken(|m, e| without(|a| matches!(a, Action::CutOffStalledReaders), m, e));
+    refute(
+        SURVIVES,
+        between(Node::Ours, Node::OursWithoutFeatures, model),
+    );
 }
 
 #[test]

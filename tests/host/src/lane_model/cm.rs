@@ -2,7 +2,7 @@
 
 //! A model of the Linux CM, after `drivers/infiniband/core/cm.c`, and of the channel between two.
 //!
-//! DREPs are left out: nothing waits for one.
+//! Only an orderly close waits for a DREP, so the others are left out.
 
 use crate::events::Event;
 use crate::wire::{Dreq, DreqReason, Rej, RejReason, Role};
@@ -32,8 +32,11 @@ pub(super) enum Kind {
     Dreq {
         recoverable: bool,
     },
+    /// The DREQ of an orderly close.
+    Close,
     /// Made by the CM.
     EmptyDreq,
+    Drep,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -86,6 +89,7 @@ pub(super) enum IdState {
     Established,
     DreqSent,
     DreqReceived,
+    CloseReceived,
     /// IDLE or TIMEWAIT. The CM no longer recognises a repeat of the REQ.
     Over,
 }
@@ -158,15 +162,26 @@ impl Id {
         }
     }
 
-    pub(super) fn send_dreq(&mut self, recoverable: bool, channel: &mut Channel) {
+    pub(super) fn send_dreq(
+        &mut self,
+        reason: DreqReason,
+        recoverable: bool,
+        channel: &mut Channel,
+    ) {
+        let kind = match reason {
+            DreqReason::Close => Kind::Close,
+            _ => Kind::Dreq { recoverable },
+        };
         if self.state == IdState::Established {
-            self.send(Kind::Dreq { recoverable }, IdState::DreqSent, channel);
+            self.send(kind, IdState::DreqSent, channel);
         }
     }
 
-    pub(super) fn send_drep(&mut self) {
-        if self.state == IdState::DreqReceived {
-            self.state = IdState::Over;
+    pub(super) fn send_drep(&mut self, channel: &mut Channel) {
+        match self.state {
+            IdState::DreqReceived => self.state = IdState::Over,
+            IdState::CloseReceived => self.send(Kind::Drep, IdState::Over, channel),
+            _ => {}
         }
     }
 
@@ -176,7 +191,7 @@ impl Id {
             ReqSent => Kind::EmptyRej(CM_REJ_TIMEOUT),
             ReqReceived | RepSent | RepReceived => Kind::EmptyRej(CM_REJ_CONSUMER_DEFINED),
             Established => Kind::EmptyDreq,
-            DreqSent | DreqReceived | Over => return,
+            DreqSent | DreqReceived | CloseReceived | Over => return,
         };
         self.send(kind, Over, channel);
     }
@@ -209,10 +224,19 @@ impl Id {
         match (kind, self.state) {
             (Kind::Rep, Established) => self.send(Kind::Rtu, Established, channel),
             (Kind::Rtu, RepSent) => self.raise(Event::Rtu, Established),
-            (Kind::Rej { .. } | Kind::EmptyRej(_), state) if state != DreqReceived => {
+            (Kind::Rej { .. } | Kind::EmptyRej(_), state)
+                if !matches!(state, DreqReceived | CloseReceived) =>
+            {
                 self.raise(Event::Rej { recoverable }, Over);
             }
-            (Kind::Dreq { .. } | Kind::EmptyDreq, RepSent | Established | DreqSent) => {
+            (Kind::Close | Kind::EmptyDreq, RepSent | Established | DreqSent) if !is_reference => {
+                self.raise(Event::PeerClosed, CloseReceived);
+            }
+            (Kind::Drep, DreqSent) => self.raise(Event::DreqEnded, Over),
+            (
+                Kind::Dreq { .. } | Kind::Close | Kind::EmptyDreq,
+                RepSent | Established | DreqSent,
+            ) => {
                 self.raise(Event::Dreq { recoverable }, DreqReceived);
             }
             _ => {}
@@ -234,7 +258,7 @@ fn is_recoverable(kind: Kind, is_reference: bool) -> bool {
             Dreq::decode(&Dreq::encode(DreqReason::QpError, recoverable)).recoverable
         }
         Kind::EmptyDreq => Dreq::decode(&[0; 220]).recoverable,
-        Kind::Req | Kind::Rep | Kind::Rtu => false,
+        Kind::Req | Kind::Rep | Kind::Rtu | Kind::Close | Kind::Drep => false,
     }
 }
 

@@ -21,7 +21,7 @@ pub(super) enum Implementation {
 impl Implementation {
     pub(super) fn new(role: Role, node: Node) -> Self {
         match node {
-            Node::Ours => Self::Ours(Machine::new(role, true)),
+            Node::Ours | Node::OursWithoutFeatures => Self::Ours(Machine::new(role, true)),
             Node::OursWithoutRecovery => Self::Ours(Machine::new(role, false)),
             Node::Reference => Self::Reference(Reference::new(role)),
         }
@@ -45,6 +45,8 @@ struct Qp {
     number: u8,
     state: QpState,
     peer: Option<u8>,
+    /// A barrier notice has been posted on it.
+    has_notice: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Hash)]
@@ -63,6 +65,14 @@ pub(super) struct End {
     reader: Option<Reader>,
     /// The number of the oldest such QP, or 0.
     held_from: u8,
+    /// Both ends keep the barrier for each rank.
+    has_features: bool,
+    /// A bit for each QP whose REQ or REP has named a rank that is behind.
+    named_ranks: u32,
+    /// While the peer's ranks are behind, the last of its QPs on which writes from here have failed.
+    awaits_notice_for: Option<u8>,
+    /// A write has arrived at the peer, and has not completed here.
+    has_unacknowledged: bool,
     deadline_ignores_readers: bool,
     /// The peer's QP that the last writes from here went to.
     last_target: Option<u8>,
@@ -100,6 +110,7 @@ impl End {
     pub(super) fn new(
         role: Role,
         implementation: Implementation,
+        has_features: bool,
         deadline_ignores_readers: bool,
     ) -> Self {
         let mut end = Self {
@@ -114,6 +125,10 @@ impl End {
             port_is_down: false,
             reader: None,
             held_from: 0,
+            has_features,
+            named_ranks: 0,
+            awaits_notice_for: None,
+            has_unacknowledged: false,
             deadline_ignores_readers,
             last_target: None,
             events_missing: false,
@@ -143,6 +158,11 @@ impl End {
         }
     }
 
+    fn stall_timer(&self) -> Option<events::Timer> {
+        let timers = [events::Timer::Stall, events::Timer::StallRecheck];
+        timers.into_iter().find(|timer| self.runs(*timer))
+    }
+
     fn awaits(&self, condition: Condition) -> bool {
         matches!(&self.implementation, Implementation::Ours(machine) if machine.awaits(condition))
     }
@@ -165,7 +185,7 @@ impl End {
     }
 
     pub(super) fn is_open(&self) -> bool {
-        self.open && self.state() == State::Connected
+        self.open && self.state() == State::Connected && self.awaits_notice_for.is_none()
     }
 
     pub(super) fn is_looking_up(&self) -> bool {
@@ -200,7 +220,7 @@ impl End {
             return false;
         }
         let state = self.state();
-        let is_finishing = self.awaits(Condition::SendsEnded);
+        let is_finishing = self.runs(events::Timer::Finish) || self.runs(events::Timer::Linger);
         let is_over = state.is_final() && !is_finishing;
         let between_ids = !matches!(
             state,
@@ -217,7 +237,7 @@ impl End {
 
     pub(super) fn lacks_deadline(&self) -> bool {
         let recovering = match self.state() {
-            State::Disconnecting => !self.awaits(Condition::EventsInRings),
+            State::Disconnecting => self.has_features || !self.awaits(Condition::EventsInRings),
             State::Delay { .. } => true,
             State::Waiting | State::Resolving | State::Connecting => self.qps_made > 1,
             _ => false,
@@ -231,6 +251,7 @@ impl End {
         let met =
             |condition, holds: bool| (holds && self.awaits(condition), feed(Event::Met(condition)));
         let events_held = self.reader.is_some();
+        let has_notice = peer.reaches(self) && peer.qp.is_some_and(|qp| qp.has_notice);
         let candidates = [
             (self.state() == State::Init, feed(Event::Connect)),
             (self.looking_up, feed(Event::Resolved)),
@@ -240,7 +261,15 @@ impl End {
             ),
             met(Condition::EventsInRings, !events_held),
             met(Condition::PortCanSend, !self.port_is_down),
-            met(Condition::SendsEnded, self.reaches(peer)),
+            met(Condition::SendsEnded, !self.has_unacknowledged),
+            (
+                self.has_unacknowledged && self.reaches(peer),
+                Move::TakeAck(self.role),
+            ),
+            (
+                self.awaits_notice_for.is_some() && self.open && has_notice,
+                Move::TakeBarrierNotice(self.role),
+            ),
             met(
                 Condition::QpFailed,
                 self.qp_state() == Some(QpState::Failed),
@@ -259,15 +288,17 @@ impl End {
             Role::Client => Timer::ReqUnanswered,
             Role::Server => Timer::RepUnanswered,
         };
-        let peer_waits_for_reader =
-            peer.awaits(Condition::EventsInRings) && peer.reader == Some(Reader::Slow);
+        let peer_waits_for_reader = !peer.has_features
+            && peer.awaits(Condition::EventsInRings)
+            && peer.reader == Some(Reader::Slow);
         let sending = self.open && self.qp_state() == Some(QpState::Sending);
         let timers = [
             (self.runs(events::Timer::Delay), Timer::Delay),
             (self.port_is_down, Timer::PortReturns),
             (self.runs(events::Timer::Finish), Timer::Finish),
+            (self.runs(events::Timer::Linger), Timer::Linger),
             (
-                self.runs(events::Timer::Stall) && self.reader == Some(Reader::Stopped),
+                self.stall_timer().is_some() && self.reader == Some(Reader::Stopped),
                 Timer::Stall,
             ),
             (self.reader == Some(Reader::Slow), Timer::ReaderCatchesUp),
@@ -323,7 +354,14 @@ impl End {
             }
             Move::Fire(_, Timer::Delay) => self.expire(events::Timer::Delay, around),
             Move::Fire(_, Timer::Finish) => self.expire(events::Timer::Finish, around),
-            Move::Fire(_, Timer::Stall) => self.expire(events::Timer::Stall, around),
+            Move::Fire(_, Timer::Linger) => self.expire(events::Timer::Linger, around),
+            Move::Write(_) => self.has_unacknowledged = true,
+            Move::TakeAck(_) => self.has_unacknowledged = false,
+            Move::TakeBarrierNotice(_) => {
+                around.verdict.barrier_broken |=
+                    around.peer.holds_events_of(self.awaits_notice_for.take());
+            }
+            Move::Fire(_, Timer::Stall) => self.expire(self.stall_timer().unwrap(), around),
             Move::Fire(_, Timer::PortReturns) => self.feed(Event::PortUp, around),
             Move::Fire(_, Timer::ReaderCatchesUp) => self.forget_held_events(),
             Move::Fire(_, Timer::Resend) => self.current_id().resend(around.channel),
@@ -332,9 +370,12 @@ impl End {
                 self.current_id().give_up();
             }
             Move::Fire(_, Timer::Deadline) => {
-                around.verdict.reader_blamed |= self.reader.is_some() && !around.is_fault;
-                // Nothing tells this end what its peer waits for.
-                around.verdict.doomed |= around.peer.reader == Some(Reader::Slow);
+                // Without the feature, nothing tells this end what its peer waits for.
+                let peer_reads = around.peer.reader == Some(Reader::Slow);
+                let is_known = self.reader.is_some() || (peer_reads && self.has_features);
+                around.verdict.reader_blamed |=
+                    is_known && !around.is_fault && !around.verdict.doomed;
+                around.verdict.doomed |= peer_reads;
                 self.expire(events::Timer::Deadline, around);
             }
         }
@@ -348,6 +389,15 @@ impl End {
 
     fn expire(&mut self, timer: events::Timer, around: &mut Surroundings) {
         self.feed(Event::Expired(timer), around);
+    }
+
+    /// Tells whether events are held of the QP with this number, or of an earlier one.
+    fn holds_events_of(&self, qp: Option<u8>) -> bool {
+        self.reader.is_some() && Some(self.held_from) <= qp
+    }
+
+    fn name_ranks_behind(&mut self) {
+        self.named_ranks |= u32::from(self.has_features && self.reader.is_some()) << self.qps_made;
     }
 
     fn forget_held_events(&mut self) {
@@ -370,6 +420,7 @@ impl End {
             number: self.qps_made,
             state: QpState::Fresh,
             peer: None,
+            has_notice: false,
         });
     }
 
@@ -409,8 +460,9 @@ impl End {
                 return self.feed(Event::Failed(action), around);
             }
         }
+        let knows_features = self.has_features && self.qp_is_connected();
         if let Implementation::Ours(machine) = &mut self.implementation {
-            machine.commit();
+            machine.commit(knows_features);
         }
     }
 
@@ -422,8 +474,9 @@ impl End {
                 around.require(!replace(&mut self.looking_up, true), "second lookup");
             }
             Action::CancelLookup => around.require(take(&mut self.looking_up), "no lookup"),
-            Action::SendHeartbeat => {}
-            Action::CutOffStalledReaders { .. } => {
+            Action::SendHeartbeat | Action::SetBarrier => {}
+            Action::SendBarrierNotice => self.qp.iter_mut().for_each(|qp| qp.has_notice = true),
+            Action::CutOffStalledReaders => {
                 if self.reader == Some(Reader::Stopped) {
                     self.forget_held_events();
                 }
@@ -439,6 +492,7 @@ impl End {
                     .is_some_and(|state| !matches!(state, QpState::Flushing | QpState::Flushed));
                 around.require(fits, "nothing to drain");
                 self.open = false;
+                around.verdict.arrived_write_flushed |= take(&mut self.has_unacknowledged);
                 self.set_qp_state(QpState::Flushing);
             }
             Action::DestroyQp => {
@@ -452,6 +506,7 @@ impl End {
                 self.require_unused(around);
                 around.attempt()?;
                 self.set_qp_state(QpState::Offered);
+                self.name_ranks_behind();
                 self.cm.current = Some(Id::send_req(self.qps_made, around.channel));
             }
             Action::AcceptReq | Action::RejectReq(..) | Action::DropReq => {
@@ -481,12 +536,13 @@ impl End {
                 around.require(!blocks, "a REJ that leaves the CM resending");
                 self.current_id().send_rej(recoverable, around.channel);
             }
-            Action::SendDreq(_, recoverable) => {
+            Action::SendDreq(reason, recoverable) => {
                 let is_lost = recoverable && self.port_is_down;
                 around.require(!is_lost, "a recoverable DREQ on a port that is down");
-                self.current_id().send_dreq(recoverable, around.channel);
+                self.current_id()
+                    .send_dreq(reason, recoverable, around.channel);
             }
-            Action::SendDrep => self.current_id().send_drep(),
+            Action::SendDrep => self.current_id().send_drep(around.channel),
         }
         Some(())
     }
@@ -503,6 +559,7 @@ impl End {
         let Id { state, link, .. } = *self.cm.current.insert(id);
         (state == IdState::ReqReceived).then(|| around.attempt())??;
         self.connect_qp(QpState::Receiving, Some(link.client));
+        self.name_ranks_behind();
         self.current_id().link.server = Some(self.qps_made);
         self.current_id()
             .send(Kind::Rep, IdState::RepSent, around.channel);
@@ -524,11 +581,13 @@ impl End {
         let old_qp_delivers = around.peer.qp.is_some_and(|theirs| {
             Some(theirs.number) == self.last_target && theirs.state != QpState::Flushed
         });
-        let events_held =
-            around.peer.reader.is_some() && Some(around.peer.held_from) <= self.last_target;
+        let theirs = self.qp.and_then(|qp| qp.peer);
+        let is_warned = theirs.is_some_and(|number| around.peer.named_ranks >> number & 1 != 0);
+        self.awaits_notice_for = self.last_target.filter(|_| is_warned);
+        let events_held = !is_warned && around.peer.holds_events_of(self.last_target);
         around.verdict.barrier_broken |=
             old_qp_delivers || events_held || self.events_missing || around.peer.events_missing;
-        self.last_target = self.qp.and_then(|qp| qp.peer);
+        self.last_target = theirs;
         self.count = (self.count + 1).min(2);
     }
 }

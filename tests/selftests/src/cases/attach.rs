@@ -162,6 +162,7 @@ fn same_identity_joins_the_job(env: &Env) {
         |p| p.cq_entries = 9,
         |p| p.fr_page_list_len = 9,
         |p| p.context = 9,
+        |p| p.loc_addr ^= 1,
         |p| p.rdma_mode |= RV_RDMA_MODE_UPSIZE_CPU as u8,
     ];
     for ((what, change), index) in harmless.into_iter().zip(1..) {
@@ -179,7 +180,6 @@ fn other_identity_starts_a_job(env: &Env) {
         |p| p.job_key[15] ^= 1,
         |p| p.job_key_len = 15,
         |p| p.job_key_len = 0,
-        |p| p.loc_addr ^= 1,
     ] {
         assert_eq!(index_for(changed(params, change)), 0, "{what}");
     }

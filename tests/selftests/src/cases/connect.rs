@@ -19,7 +19,8 @@ pub const TESTS: &[Test] = tests![
     several_jobs_share_a_listener,
     missing_server_fails_the_client,
     other_service_id_fails_the_client,
-    other_mtu_fails_the_client,
+    ranks_and_nodes_may_differ_as_their_links_do,
+    path_that_the_server_cannot_take_fails_the_client,
     unresolvable_peer_fails_the_client,
 ];
 
@@ -90,9 +91,7 @@ fn create_must_agree_with_the_job(env: &Env) {
     let second = Rank::attach(&first.port, &first.config);
     for (what, change) in changes![Create:
         |p| p.ah.dlid += 1,
-        |p| p.ah.src_path_bits += 1,
         |p| p.ah.sl += 1,
-        |p| p.ah.static_rate = 3,
         |p| p.ah.grh.traffic_class += 4,
         |p| p.ah.grh.flow_label += 1,
         |p| p.ah.grh.hop_limit -= 1,
@@ -131,7 +130,6 @@ fn connect_must_agree_with_create(env: &Env) {
     for (what, change) in changes![Path:
         |p| p.dlid = p.dlid.swap_bytes(),
         |p| p.sl += 1,
-        |p| p.rate = 3,
         |p| p.dgid[15] ^= 1,
         |p| p.traffic_class += 4,
         |p| p.flow_label = p.flow_label.swap_bytes(),
@@ -148,14 +146,8 @@ fn connect_must_agree_with_the_recorded_path(env: &Env) {
         let rank = Rank::attach(&end.port, &end.config);
         let params = raw::create_params(&end.port, &end.peer);
         let path = raw::path_record(&end.port, &end.peer);
-        for (what, change) in changes![Path:
-            |p| p.slid += 1,
-            |p| p.pkey ^= 1,
-            |p| p.mtu -= 1,
-            |p| p.packet_life_time += 1,
-        ] {
-            assert_loses_handle(&rank, params, changed(path, change), Errno::EEXIST, what);
-        }
+        let other_partition = changed(path, |p| p.pkey ^= 1_u16.to_be());
+        assert_loses_handle(&rank, params, other_partition, Errno::EEXIST, "the P_Key");
         let harmless = changed(path, |p| (p.preference, p.numb_path) = (9, 9));
         end.file.conn_connect(end.conn.handle, harmless).unwrap();
     }
@@ -252,10 +244,62 @@ fn other_service_id_fails_the_client(env: &Env) {
     assert_fails(&End::create(high, low.as_peer(), &config));
 }
 
-fn other_mtu_fails_the_client(env: &Env) {
+/// What PSM3 passes where links have trained at other speeds, or ranks have other settings.
+fn ranks_and_nodes_may_differ_as_their_links_do(env: &Env) {
+    type Change = fn(&mut Create, &mut Path);
+    let changes: [(&str, Change); 7] = [
+        ("its own rate", |create, _| create.ah.static_rate = 16),
+        ("both rates", |create, path| {
+            (create.ah.static_rate, path.rate) = (16, 15)
+        }),
+        ("a lower MTU", |_, path| path.mtu = Mtu::Bytes256 as u32),
+        ("a shorter lifetime", |_, path| path.packet_life_time -= 1),
+        ("a longer lifetime", |_, path| path.packet_life_time += 1),
+        ("limited membership", |_, path| {
+            path.pkey &= 0x7fff_u16.to_be()
+        }),
+        ("path bits", |create, _| create.ah.src_path_bits += 1),
+    ];
+    for (what, change) in changes {
+        for odd_one in 0..4 {
+            // Two ranks at the server, and then two at the client.
+            let config = env.new_job();
+            let ranks = [0, 1, 2, 3].map(|number| {
+                let (port, peer) = (&env.ports[number / 2], env.ports[1 - number / 2].as_peer());
+                let rank = Rank::attach(port, &config);
+                let (mut create, mut path) = (
+                    raw::create_params(port, &peer),
+                    raw::path_record(port, &peer),
+                );
+                if number == odd_one {
+                    change(&mut create, &mut path);
+                }
+                let conn = rank.file.conn_create(create).expect(what);
+                rank.file.conn_connect(conn.handle, path).expect(what);
+                (rank, conn)
+            });
+            for (rank, conn) in &ranks {
+                wait_until(what, || rank.file.conn_connected(conn.handle).expect(what));
+            }
+        }
+    }
+}
+
+fn path_that_the_server_cannot_take_fails_the_client(env: &Env) {
     let mut pair = Pair::create(&env.ports, &env.new_job());
-    pair.server.start();
-    pair.client.peer.mtu = Mtu::Bytes256;
+    if pair.server.port.mtu == Mtu::Bytes4096 {
+        // No path has a larger one, so the partition has to stand in for it.
+        let (port, peer) = (&pair.server.port, &pair.server.peer);
+        let path = changed(raw::path_record(port, peer), |p| p.pkey ^= 1_u16.to_be());
+        pair.server
+            .file
+            .conn_connect(pair.server.conn.handle, path)
+            .unwrap();
+    } else {
+        pair.server.start();
+        pair.client.peer.mtu = Mtu::Bytes4096;
+        pair.client.rank.port.mtu = Mtu::Bytes4096;
+    }
     assert_fails(&pair.client);
     assert_eq!(pair.server.file.conn_connected(1), Ok(false));
 }

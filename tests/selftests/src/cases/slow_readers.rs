@@ -16,8 +16,15 @@ pub const TESTS: &[Test] = tests![
     senders_are_pushed_back,
     senders_are_pushed_back_without_credits.group(Group::Disruptive),
     own_events_push_back_on_the_poster,
-    barrier_waits_for_held_events,
-    req_outlasts_a_long_drain.soak_only(),
+    barrier_follows_writes_that_succeeded,
+    barrier_holds_up_only_its_senders,
+    barrier_outlasts_further_failures,
+    slow_reader_outlasts_the_deadline,
+    barrier_waits_for_held_events.group(Group::Disruptive),
+    own_deadline_waits_for_the_reader.group(Group::Disruptive),
+    req_outlasts_a_long_drain
+        .group(Group::Disruptive)
+        .soak_only(),
     close_releases_the_barrier,
     stopped_rank_is_cut_off.group(Group::Disruptive),
     stopped_rank_cannot_block_recovery.group(Group::Disruptive),
@@ -32,13 +39,16 @@ const SLOTS: u32 = 128;
 const A_WHILE: Duration = Duration::from_millis(1500);
 
 /// One lane, so that writes arrive in the order they were posted.
-fn ordered_pair(env: &Env) -> Pair {
-    let config = Config {
+fn ordered_job(env: &Env) -> Config {
+    Config {
         lanes: 1,
         ring_slots: SLOTS,
         ..env.new_job()
-    };
-    Pair::connect(&env.ports, &config)
+    }
+}
+
+fn ordered_pair(env: &Env) -> Pair {
+    Pair::connect(&env.ports, &ordered_job(env))
 }
 
 /// Posts writes for as long as any is accepted or completes within `patience`, taking their send
@@ -180,7 +190,98 @@ fn drain_slowly(pair: &Pair, from: &End, to: &End, pause: Duration) {
     to.send_checked(from, 1);
 }
 
+/// The lane comes back for all but the rank that wrote to the slow reader.
+fn barrier_holds_up_only_its_senders(env: &Env) {
+    let pair = ordered_pair(env);
+    for ((from, to), before) in pair.both_ways().into_iter().zip(1..) {
+        let others = Pair {
+            server: from.sibling(),
+            client: to.sibling(),
+        };
+        let posted = break_with_events_held(from, to, 5);
+        others.server.wait_counts(before + 1);
+        others.check_traffic();
+
+        receive_all(to, 0..4);
+        thread::sleep(A_WHILE);
+        assert_eq!(count(from), before, "an event is still held");
+        assert_errno!(from.file.post(from.write(to.inbox(), 8, 0)), EAGAIN);
+        receive_all(to, 4..5);
+        from.wait_recovered(posted);
+        assert_eq!(to.ring.unread().count() as u32, SLOTS - 1);
+        receive_all(to, 5..SLOTS - 1 + 5);
+        assert_drained(to);
+        assert_fields!(from.send_checked(to, 1), conn_count: before + 1);
+    }
+}
+
+/// The barrier is for every write, and for no rank that has sent the slow reader none.
+fn barrier_follows_writes_that_succeeded(env: &Env) {
+    let Pair { server, client } = &ordered_pair(env);
+    let (slow, its_sender) = (server.sibling(), client.sibling());
+    send_all(&its_sender, &slow, 0..SLOTS + 5);
+    client.wait_recovered(client.break_lane(server.inbox()));
+    client.send_checked(server, 1);
+    assert_eq!(count(&its_sender), 1, "its events are still held");
+    receive_all(&slow, 0..SLOTS + 5);
+    its_sender.wait_counts(2);
+    assert_drained(&slow);
+}
+
+fn barrier_outlasts_further_failures(env: &Env) {
+    let Pair { server, client } = &ordered_pair(env);
+    let others = Pair {
+        server: server.sibling(),
+        client: client.sibling(),
+    };
+    let posted = break_with_events_held(client, server, 1);
+    for ((from, to), before) in others.both_ways().into_iter().zip(2..) {
+        from.wait_counts(before);
+        assert_fields!(others.break_and_recover(from, to), conn_count: before);
+        assert_eq!(count(client), 1);
+    }
+    // Events of the new QP are no part of the barrier.
+    send_all(&others.client, server, SLOTS..SLOTS + 9);
+    receive_all(server, 0..1);
+    client.wait_recovered(posted);
+    assert_eq!(count(client), 4);
+}
+
+/// Has a write fail, and reads the held events at a pace that takes well over [`TIMEOUT`].
+fn read_past_the_deadline(from: &End, to: &End) {
+    const HELD: u32 = 60;
+    let posted = break_with_events_held(from, to, HELD);
+    for id in 0..HELD {
+        thread::sleep(TIMEOUT * 3 / 2 / HELD);
+        receive_all(to, id..id + 1);
+    }
+    from.wait_recovered(posted);
+    receive_all(to, HELD..SLOTS - 1 + HELD);
+    assert_drained(to);
+    from.send_checked(to, 1);
+}
+
+const TIMEOUT: Duration = Duration::from_secs(6);
+
+fn hurried(config: &Config) -> Config {
+    changed(config.clone(), |job| job.reconnect_timeout = TIMEOUT)
+}
+
+fn slow_reader_outlasts_the_deadline(env: &Env) {
+    let pair = Pair::connect(&env.ports, &hurried(&ordered_job(env)));
+    read_past_the_deadline(&pair.client, &pair.server);
+}
+
+/// Without the feature only the reader's own end knows what the lane waits for.
+fn own_deadline_waits_for_the_reader(env: &Env) {
+    let (_module, config) = (Reloaded::with("negotiate=0"), ordered_job(env));
+    let pair = Pair::create_unlike(&env.ports, [&config, &hurried(&config)]);
+    pair.start();
+    read_past_the_deadline(&pair.server, &pair.client);
+}
+
 fn barrier_waits_for_held_events(env: &Env) {
+    let _module = Reloaded::with("negotiate=0");
     let pair = ordered_pair(env);
     for (from, to) in pair.both_ways() {
         drain_slowly(&pair, from, to, A_WHILE);
@@ -189,6 +290,7 @@ fn barrier_waits_for_held_events(env: &Env) {
 
 /// The client's CM gives up the REQ that the server holds, and the client sends another.
 fn req_outlasts_a_long_drain(env: &Env) {
+    let _module = Reloaded::with("negotiate=0");
     let pair = ordered_pair(env);
     drain_slowly(&pair, &pair.client, &pair.server, Duration::from_secs(40));
 }
@@ -239,7 +341,7 @@ fn stopped_rank_cannot_block_recovery(env: &Env) {
 }
 
 fn lone_rank_is_never_cut_off(env: &Env) {
-    let _module = Reloaded::with("stall_timeout=1");
+    let _module = Reloaded::with("stall_timeout=1 negotiate=0");
     let pair = ordered_pair(env);
     drain_slowly(&pair, &pair.client, &pair.server, 2 * A_WHILE);
 }
