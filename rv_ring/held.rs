@@ -231,3 +231,6 @@ impl Queue {
         self.events.values_mut().for_each(|e| e.backlog = None);
     }
 }
+
+#[cfg(CONFIG_INFINIBAND_RV_KUNIT_TEST)]
+mod tests;

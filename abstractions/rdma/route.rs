@@ -65,6 +65,29 @@ impl Drop for Submitted {
 }
 
 /// A lookup in progress. Dropping sleeps, and cancels it.
+///
+/// # Examples
+///
+/// ```no_run
+/// use crate::abstractions::{
+///     actor::Waker,
+///     rdma::{
+///         address::Address,
+///         path::Path,
+///         route::{Lookup, Route},
+///     },
+/// };
+///
+/// fn start(address: &Address, path: Path, waker: Waker) -> Result<Lookup> {
+///     let (ask_for_lid, timeout_ms) = (false, 2000);
+///     Lookup::start(address, path, ask_for_lid, timeout_ms, waker)
+/// }
+///
+/// /// For each run of the actor that `waker` wakes, which may have other reasons to run.
+/// fn take_route(lookup: &mut Option<Lookup>) -> Option<Result<Route>> {
+///     lookup.take_if(|lookup| lookup.is_finished()).map(Lookup::finish)
+/// }
+/// ```
 pub(crate) struct Lookup {
     /// At most one of the two is under way. They are dropped before the route, which they use.
     request: Option<Submitted>,

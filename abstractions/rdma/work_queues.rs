@@ -75,6 +75,38 @@ pub(crate) enum Completed<W> {
 /// The `sends` slots from `oldest` on, wrapping, are the sends that the device may still be
 /// working on, in order. Their sources are only ever borrowed immutably, so the regions that they
 /// have named stay alive. No other queue pair's requests have the ID `id`.
+///
+/// # Examples
+///
+/// ```no_run
+/// use crate::abstractions::rdma::{
+///     cq::WorkCompletion,
+///     mr::Region,
+///     work_queues::{Completed, RdmaWrite, WorkQueues, WriteSource},
+/// };
+/// use crate::abstractions::shared::Shared;
+///
+/// struct Buffer(Shared<Region>);
+///
+/// impl WriteSource for Buffer {
+///     fn region(&self) -> Option<&Region> {
+///         Some(&self.0)
+///     }
+/// }
+///
+/// /// The queues hold the buffer while the device may read it.
+/// fn post(queues: &mut WorkQueues<Buffer>, write: RdmaWrite<Buffer>) -> Result {
+///     queues.post_writes([write].into_iter(), |_| {}).map(drop)
+/// }
+///
+/// /// For the handler of the completion queue.
+/// fn take_back(queues: &mut WorkQueues<Buffer>, wc: &mut WorkCompletion) -> Option<Buffer> {
+///     match queues.retire(wc)? {
+///         Completed::Write(buffer) => Some(buffer),
+///         _ => None,
+///     }
+/// }
+/// ```
 pub(crate) struct WorkQueues<W> {
     qp: Shared<QpResources>,
     id: u64,
