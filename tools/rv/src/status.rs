@@ -136,20 +136,42 @@ pub fn name_bytes(name: &[c_char]) -> Vec<u8> {
 }
 
 /// A structure that holds only integers.
-trait Record: Copy {}
+trait Record: Copy {
+    /// Its size in the first release. Members that an older module lacks read as 0.
+    const MIN_SIZE: usize;
+}
 
-impl Record for rv_status_record {}
-impl Record for rv_status_node {}
-impl Record for rv_status_device {}
-impl Record for rv_status_job {}
-impl Record for rv_status_rank {}
-impl Record for rv_status_conn {}
-impl Record for rv_status_lane {}
+impl Record for rv_status_record {
+    const MIN_SIZE: usize = 8;
+}
+impl Record for rv_status_node {
+    const MIN_SIZE: usize = 40;
+}
+impl Record for rv_status_device {
+    const MIN_SIZE: usize = 72;
+}
+impl Record for rv_status_job {
+    const MIN_SIZE: usize = 56;
+}
+impl Record for rv_status_rank {
+    const MIN_SIZE: usize = 216;
+}
+impl Record for rv_status_conn {
+    const MIN_SIZE: usize = 40;
+}
+impl Record for rv_status_lane {
+    const MIN_SIZE: usize = 432;
+}
 
 fn decode<T: Record>(bytes: &[u8]) -> Option<T> {
-    let bytes = bytes.get(..size_of::<T>())?;
+    bytes.get(..T::MIN_SIZE)?;
+    let mut whole = vec![0; size_of::<T>()];
+    whole
+        .iter_mut()
+        .zip(bytes)
+        .for_each(|(to, from)| *to = *from);
     // SAFETY: There are enough bytes, and any are valid for the types above.
-    Some(unsafe { bytes.as_ptr().cast::<T>().read_unaligned() })
+    Some(unsafe { whole.as_ptr().cast::<T>().read_unaligned() })
 }
 
 /// Gives the type and the bytes of the first record.
@@ -187,6 +209,16 @@ mod tests {
         let node = Node::parse(&series.concat()).unwrap();
         let job = &node.devices[0].jobs[0];
         assert_eq!((job.record.id, job.ranks[0].id), (7, 8));
+    }
+
+    impl Record for [u8; 4] {
+        const MIN_SIZE: usize = 2;
+    }
+
+    #[test]
+    fn members_that_an_older_module_lacks_are_zero() {
+        assert_eq!(decode(&[1, 2]), Some([1, 2, 0, 0]));
+        assert_eq!(decode::<[u8; 4]>(&[1]), None);
     }
 
     #[test]
