@@ -45,7 +45,7 @@ const LONGEST_PAUSE: Delta = Delta::from_millis(20);
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Reader {
     Waiting,
-    Behind,
+    HasUnread,
 }
 
 struct State {
@@ -119,7 +119,7 @@ impl Ring {
             return Reader::Waiting;
         };
         let reader = match memory.has_unread() {
-            true => Reader::Behind,
+            true => Reader::HasUnread,
             false => Reader::Waiting,
         };
         let room = match state.held.len() {
@@ -167,7 +167,7 @@ impl Ring {
             return;
         }
         state.held.oldest(room).for_each(|e| memory.store(e));
-        // The barrier: a lane may recover only once the process can see its events.
+        // First, since removing the events may let their senders see that a lane has recovered.
         memory.publish();
         state.held.remove_oldest(room);
         state.last_progress = now();

@@ -95,7 +95,7 @@ pub(crate) enum Condition {
     /// The events behind the barrier have reached their rings.
     EventsInRings,
     /// Whether some rank has so many events held that the lane withholds its receives.
-    Overloaded(bool),
+    BackedUp(bool),
     /// Nothing refers to the connection any more.
     Released,
 }
@@ -111,8 +111,8 @@ impl Condition {
         Self::Flushed { events_held: true },
         Self::FlushRefused,
         Self::EventsInRings,
-        Self::Overloaded(false),
-        Self::Overloaded(true),
+        Self::BackedUp(false),
+        Self::BackedUp(true),
         Self::Released,
     ];
 }

@@ -132,7 +132,7 @@ impl Executor {
             }
             Condition::FlushRefused => self.flush_refused,
             Condition::EventsInRings => backlog.has_passed_barrier(),
-            Condition::Overloaded(now) => backlog.is_excessive() == now,
+            Condition::BackedUp(now) => backlog.is_backed_up() == now,
             // A REQ that came just before is answered first. None can come after.
             Condition::Released => matches!(
                 *inputs.lock(),
@@ -255,8 +255,7 @@ impl Executor {
         };
         for index in context.endpoint.router.cut_off_stalled(backlog, limit) {
             limited!(pr_warn!(
-                "{context}: rv_index {index} reads no events and holds up its job, so it loses them
-"
+                "{context}: rv_index {index} reads no events and holds up its job, so it loses them\n"
             ));
         }
     }

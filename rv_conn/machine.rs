@@ -88,7 +88,7 @@ pub(crate) struct Machine {
     /// The last REQ or REP has said that events are held, and the peer has not been told otherwise.
     owes_notice: bool,
     /// So many events are held that the lane takes no more writes from its peer.
-    overloaded: bool,
+    backed_up: bool,
     /// A rank has held up the barrier or the receives for [`Timer::Stall`].
     stalled: bool,
 }
@@ -111,7 +111,7 @@ impl Machine {
             events_held: false,
             peer_keeps_barrier: false,
             owes_notice: false,
-            overloaded: false,
+            backed_up: false,
             stalled: false,
         }
     }
@@ -148,7 +148,7 @@ impl Machine {
             Condition::Flushed { .. } => self.runs(Timer::Flush),
             Condition::FlushRefused => self.qp == Qp::Flushing,
             Condition::EventsInRings => self.events_held,
-            Condition::Overloaded(now) => self.state == State::Connected && self.overloaded != now,
+            Condition::BackedUp(now) => self.state == State::Connected && self.backed_up != now,
             Condition::Released => !matches!(self.state, State::Closing | State::Closed),
         }
     }
@@ -158,7 +158,7 @@ impl Machine {
     }
 
     fn waits_for_reader(&self) -> bool {
-        self.events_held || self.overloaded
+        self.events_held || self.backed_up
     }
 
     /// Takes one event. One that means nothing in the present state is ignored.
@@ -179,7 +179,7 @@ impl Machine {
         if self.state == State::Connected && !self.events_held && take(&mut self.owes_notice) {
             out.push(Action::SendBarrierNotice);
         }
-        self.overloaded &= self.state == State::Connected;
+        self.backed_up &= self.state == State::Connected;
         self.stalled &= self.waits_for_reader();
         actions
     }
@@ -273,7 +273,7 @@ impl Machine {
                 }
             }
             Condition::EventsInRings => self.events_held = false,
-            Condition::Overloaded(now) => self.overloaded = now,
+            Condition::BackedUp(now) => self.backed_up = now,
             Condition::Released if self.state == State::Connected || self.qp == Qp::Finishing => {
                 self.finish(State::Closing);
             }

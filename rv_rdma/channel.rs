@@ -270,7 +270,7 @@ impl Channel {
                 self.id.trace_receive(wc.len(), immediate);
                 events.push_received(tag, immediate, wc.len());
                 match flow {
-                    Some(flow) if self.backlog.is_excessive() => flow.receives.on_write_withheld(),
+                    Some(flow) if self.backlog.is_backed_up() => flow.receives.on_write_withheld(),
                     Some(flow) => flow.receives.on_write(),
                     None => {}
                 }
@@ -432,7 +432,7 @@ impl Channel {
     /// Posts the receives that were withheld, if the backlog allows that again.
     pub(crate) fn resume_receiving(&self) {
         let state = &mut *self.state.lock();
-        if let (Some(flow), false) = (state.phase.flow(), self.backlog.is_excessive()) {
+        if let (Some(flow), false) = (state.phase.flow(), self.backlog.is_backed_up()) {
             flow.receives.release(u32::MAX);
             self.replenish(state);
         }

@@ -61,7 +61,7 @@ pub(super) struct EventBatch {
     received: KVec<Received>,
     pool: HeldEventPool,
     /// Some ring that got events still had earlier ones.
-    reader_is_behind: bool,
+    has_unread: bool,
 }
 
 impl EventBatch {
@@ -70,7 +70,7 @@ impl EventBatch {
             sent: KVec::with_capacity(BATCH, GFP_KERNEL_ACCOUNT)?,
             received: KVec::with_capacity(BATCH, GFP_KERNEL_ACCOUNT)?,
             pool: HeldEventPool::new(BATCH)?,
-            reader_is_behind: false,
+            has_unread: false,
         })
     }
 
@@ -97,7 +97,7 @@ impl EventBatch {
                 continue;
             };
             let events = run.iter().map(|(_, event)| (*event, None));
-            self.reader_is_behind |= Ring::deliver(ring, events, &mut self.pool) == Reader::Behind;
+            self.has_unread |= Ring::deliver(ring, events, &mut self.pool) == Reader::HasUnread;
         }
         self.sent.clear();
     }
@@ -124,7 +124,7 @@ impl EventBatch {
                     Some((event, Some(channel.backlog())))
                 },
             );
-            self.reader_is_behind |= Ring::deliver(&ring, events, &mut self.pool) == Reader::Behind;
+            self.has_unread |= Ring::deliver(&ring, events, &mut self.pool) == Reader::HasUnread;
         }
         self.received.clear();
     }
@@ -183,7 +183,7 @@ impl Handler for Dispatcher {
         }
         events.deliver_sent();
         events.deliver_received(&self.router, &lanes);
-        let is_busy = take(&mut events.reader_is_behind) || earlier + batch.len() >= BURST;
+        let is_busy = take(&mut events.has_unread) || earlier + batch.len() >= BURST;
         match self.can_batch && is_busy {
             true => Urgency::Batched,
             false => Urgency::AtOnce,

@@ -68,7 +68,7 @@ impl Backlog {
 
     /// Whether the lane should stop taking writes from its peer.
     #[inline]
-    pub(crate) fn is_excessive(&self) -> bool {
+    pub(crate) fn is_backed_up(&self) -> bool {
         self.excess.load(Relaxed) != 0
     }
 }

@@ -104,14 +104,14 @@ mod cases {
         let mut queue = Queue::default();
         hold(&mut queue, LIMIT, Some(&early))?;
         hold(&mut queue, 1, Some(&late))?;
-        assert!(!early.is_excessive() && !queue.holds_up(&early));
-        assert!(late.is_excessive() && queue.holds_up(&late) && lane.is_woken());
+        assert!(!early.is_backed_up() && !queue.holds_up(&early));
+        assert!(late.is_backed_up() && queue.holds_up(&late) && lane.is_woken());
 
         hold(&mut queue, 1, Some(&late))?;
         queue.remove_oldest(1);
-        assert!(late.is_excessive());
+        assert!(late.is_backed_up());
         queue.remove_oldest(1);
-        assert!(!late.is_excessive() && !queue.holds_up(&late) && lane.is_woken());
+        assert!(!late.is_backed_up() && !queue.holds_up(&late) && lane.is_woken());
         assert!(!late.is_empty());
         Ok(())
     }
@@ -155,7 +155,7 @@ mod cases {
         hold(&mut queue, LIMIT + 1, Some(&backlog))?;
         backlog.set_barrier();
         queue.release_lanes();
-        assert!(backlog.is_empty() && !backlog.is_excessive() && !queue.holds_up(&backlog));
+        assert!(backlog.is_empty() && !backlog.is_backed_up() && !queue.holds_up(&backlog));
         assert!(queue.oldest(u32::MAX).map(|event| event.len).eq(0..=LIMIT));
         Ok(())
     }

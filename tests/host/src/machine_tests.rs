@@ -160,9 +160,9 @@ fn the_barrier_waits_for_a_reader_with_no_deadline_but_cuts_off_one_that_stalls(
 fn an_overloaded_lane_cuts_off_a_reader_that_stalls() {
     let cut_off = [CutOffStalledReaders];
     Lane::connected(Role::Server, true)
-        .on(Met(Condition::Overloaded(true)), &[], State::Connected)
+        .on(Met(Condition::BackedUp(true)), &[], State::Connected)
         .on(Expired(Timer::Stall), &cut_off, State::Connected)
-        .on(Met(Condition::Overloaded(false)), &[], State::Connected)
+        .on(Met(Condition::BackedUp(false)), &[], State::Connected)
         .runs(&[Timer::Heartbeat]);
 }
 
