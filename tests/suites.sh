@@ -135,7 +135,7 @@ soak_psm3_modes() {
 }
 
 soak_no_kernel_mode_debug() {
-	ktap scripts/vm --nodes 2 --cpus 1 --nic hfi1 -- tests/psm3/run no-kernel-mode
+	ktap scripts/vm --nodes 2 --nic hfi1 -- tests/psm3/run no-kernel-mode
 }
 
 soak_psm3_jobs() {

@@ -65,7 +65,7 @@ fn check_integrity(pairs: usize, settings: &str, options: &str) -> (Job, Counter
         );
         total += reached;
     }
-    let counters = Counters::collect(&job.directory);
+    let counters = job.counters();
     counters.expect_rv_writes(total);
     (job, counters)
 }
@@ -99,7 +99,7 @@ fn hpcc() {
     let report = read(&format!("{}/hpccoutf.txt", job.directory));
     note(reports::hpcc_results(&report).join("\n"));
     reports::check_hpcc(&report).unwrap();
-    let counters = Counters::collect(&job.directory);
+    let counters = job.counters();
     counters.expect_rv_writes(1 << 20);
     expect_shared_qps(&job, &counters);
 }

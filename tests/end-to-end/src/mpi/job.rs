@@ -4,7 +4,7 @@
 
 use crate::{
     network::connected_qps,
-    psm3::{self, log_tail},
+    psm3::{self, Counters, log_tail},
     shell::{HOSTS, new_directory, read, start_on},
 };
 use std::{thread, time::Duration};
@@ -27,6 +27,11 @@ impl Job {
             directory: new_directory(&HOSTS),
             qps: Vec::new(),
         }
+    }
+
+    /// Of the runs that have ended.
+    pub fn counters(&self) -> Counters {
+        Counters::collect(HOSTS.map(|host| (host, self.directory.clone())))
     }
 
     /// Runs `copies` of `mpirun` at once, each with so many `ranks` in each guest. Gives their output.

@@ -54,11 +54,15 @@ fn parse_counter(line: &str) -> Option<(&str, u64)> {
 }
 
 impl Counters {
-    /// Reads the files that the job left in `directory` in each guest.
-    #[track_caller]
-    pub fn collect(directory: &str) -> Self {
-        let command = format!("tail --verbose --lines=+1 {directory}/psm3-perf-stat-*");
-        Self::parse(HOSTS.map(|host| on(host, &command).text))
+    /// Reads the files of n1 and of n2, each from a directory in some guest.
+    pub fn collect(directories: [(&str, String); 2]) -> Self {
+        Self::parse(directories.map(|(host, directory)| {
+            on(
+                host,
+                &format!("tail --verbose --lines=+1 {directory}/psm3-perf-stat-*"),
+            )
+            .text
+        }))
     }
 
     /// Each host's files follow one another, under the headings that `tail` gives them.

@@ -40,7 +40,7 @@ pub fn loss(percent: u64, seed: u64) {
         note(format!("{host} dropped {dropped} packets"));
         assert!(dropped > 0, "nothing was lost");
     }
-    let counters = super::Counters::collect(&job.directory);
+    let counters = job.counters();
     note(counters.table(&[RECOVERIES, FAILED_WRITES]));
     counters.expect_rv_writes(job.rdma_bytes());
 }

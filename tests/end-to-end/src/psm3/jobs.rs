@@ -41,7 +41,7 @@ pub fn two_users() {
                 thread::sleep(Duration::from_millis(100));
             }
         };
-        let signal = |name| format!("kill -{name} -$(cat {}/pid)", first.directory);
+        let signal = |name| format!("kill -{name} -$(cat {}/0/pid)", first.directory);
         start(&first, 1);
         // The first waits for the second, however long that takes to start.
         let _resume = Undo(&["n1"], signal("CONT"));

@@ -4,7 +4,7 @@
 
 use super::{Counters, IDLE_PRIORITY, log_tail};
 use crate::shell::{HOSTS, listens, new_directory, read, start_on, try_on};
-use std::{process::Child, sync::mpsc, thread};
+use std::{process::Child, sync::mpsc, thread, time::Duration};
 
 /// Far above what a run needs, even on a busy host.
 const TIME_LIMIT_SECONDS: u32 = 600;
@@ -12,7 +12,9 @@ const TIME_LIMIT_SECONDS: u32 = 600;
 pub struct PingPong {
     pub size: u64,
     pub rounds: u64,
-    /// What each guest adds to PSM3's environment.
+    /// Where each end runs. Counters call the ends n1 and n2 all the same.
+    pub hosts: [&'static str; 2],
+    /// What each end adds to PSM3's environment.
     pub settings: [String; 2],
     /// The command that it runs under, if any.
     pub prefix: String,
@@ -27,6 +29,7 @@ impl PingPong {
         Self {
             size,
             rounds,
+            hosts: HOSTS,
             settings: [settings.into(), settings.into()],
             prefix: IDLE_PRIORITY.into(),
             port: 7471,
@@ -41,7 +44,7 @@ impl PingPong {
         self.size * (self.rounds - 1)
     }
 
-    fn start(&self, node: usize, role: &str) -> Child {
+    fn start(&self, end: usize, role: &str) -> Child {
         let Self {
             size,
             rounds,
@@ -50,14 +53,15 @@ impl PingPong {
             ..
         } = self;
         let command = format!(
-            "cd {directory} && echo $$ >pid && exec timeout {TIME_LIMIT_SECONDS} {prefix} \
+            "mkdir -m 777 {directory}/{end} && cd {directory}/{end} && \
+             echo $$ >pid && exec timeout {TIME_LIMIT_SECONDS} {prefix} \
              env {} PSM3_DEVICES=self,nic {} \
              fi_pingpong -p psm3 -e rdm -m tagged {} -S {size} -I {rounds} {role}",
             super::settings(),
-            self.settings[node],
+            self.settings[end],
             if self.checks_data { "-c" } else { "" },
         );
-        start_on(HOSTS[node], &command, &self.log_path(HOSTS[node]))
+        start_on(self.hosts[end], &command, &self.log_path(end))
     }
 
     /// Gives the end of the output if either end fails.
@@ -71,22 +75,19 @@ impl PingPong {
             thread::spawn(move || report.send(end.wait().unwrap()));
         };
         watch(self.start(1, &format!("-B {port}")));
-        let wait = format!(
-            "until {}; do kill -0 $(<{directory}/pid) || [[ ! -s {directory}/pid ]] || exit; \
-             ((SECONDS < {TIME_LIMIT_SECONDS})) && sleep 0.3 || exit; done",
-            listens(*port)
-        );
-        if !try_on(HOSTS[1], &wait).succeeded() {
-            return Err(format!("no server:\n{}", read(&self.log_path(HOSTS[1]))));
+        while !try_on(self.hosts[1], &listens(*port)).succeeded() {
+            if statuses.recv_timeout(Duration::from_millis(500)).is_ok() {
+                return Err(format!("no server:\n{}", read(&self.log_path(1))));
+            }
         }
-        watch(self.start(0, &format!("-P {port} {}", HOSTS[1])));
+        watch(self.start(0, &format!("-P {port} {}", self.hosts[1])));
         drop(report);
         let Some(status) = statuses.iter().find(|status| !status.success()) else {
             return Ok(());
         };
         // The end that is left would poll until its time is up.
-        for host in HOSTS {
-            try_on(host, &format!("kill $(cat {directory}/pid)"));
+        for (end, host) in self.hosts.into_iter().enumerate() {
+            try_on(host, &format!("kill $(cat {directory}/{end}/pid)"));
         }
         statuses.iter().for_each(drop);
         let [n1, n2] = self.logs().map(|log| log_tail(&log));
@@ -100,15 +101,21 @@ impl PingPong {
         if let Err(failure) = self.try_run() {
             panic!("{failure}");
         }
-        Counters::collect(&self.directory)
+        self.counters()
     }
 
-    fn log_path(&self, host: &str) -> String {
-        format!("{}/{host}.log", self.directory)
+    /// Of the run that has ended.
+    #[track_caller]
+    pub fn counters(&self) -> Counters {
+        Counters::collect([0, 1].map(|end| (self.hosts[end], format!("{}/{end}", self.directory))))
+    }
+
+    fn log_path(&self, end: usize) -> String {
+        format!("{}/{end}.log", self.directory)
     }
 
     pub fn logs(&self) -> [String; 2] {
-        HOSTS.map(|host| read(&self.log_path(host)))
+        [0, 1].map(|end| read(&self.log_path(end)))
     }
 
     /// What one message took in the run that has ended.

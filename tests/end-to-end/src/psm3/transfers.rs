@@ -6,7 +6,7 @@ use super::{PingPong, RENDEZVOUS_SIZE};
 use crate::{
     harness::note,
     network, rvctl,
-    shell::{HOSTS, Undo, on_both, run},
+    shell::{Undo, run},
 };
 
 const ROUNDS: u64 = 4;
@@ -15,6 +15,10 @@ const SIZE: u64 = 300_001;
 
 /// `mode` is `default`, `rdma1`, `rdma2`, `rdma3`, `rdma0+sdma` or `rdma1+sdma`.
 pub fn in_mode(mode: &str, size: u64) {
+    check_mode(mode, size, |settings| PingPong::new(size, ROUNDS, settings));
+}
+
+fn check_mode(mode: &str, size: u64, job_with: impl Fn(&str) -> PingPong) {
     let (settings, rdma, sdma) = match mode {
         // PSM3 takes 1 if it can open /dev/rv.
         "default" => ("", 1, false),
@@ -31,7 +35,7 @@ pub fn in_mode(mode: &str, size: u64) {
         // Or PSM3 would copy the message, and leave rv out.
         settings += &format!(" PSM3_MQ_RNDV_NIC_THRESH={}", size.saturating_sub(1));
     }
-    let job = PingPong::new(size, ROUNDS, &settings);
+    let job = job_with(&settings);
     let (counters, bytes) = (job.run(), job.rdma_bytes());
 
     counters.expect_both("rv_limit", 1..);
@@ -74,7 +78,13 @@ pub fn between_timeouts(microseconds: [u64; 2]) {
 /// For a device on which rv refuses KERNEL mode: a job with PSM3's defaults fails, `doctor` says
 /// why, and each of its remedies works.
 pub fn without_kernel_mode() {
-    let failure = PingPong::new(SIZE, ROUNDS, "").try_run();
+    // The stand-in for hfi1 joins the devices of one guest.
+    let job_with = |settings: &str| PingPong {
+        hosts: ["n1", "n1"],
+        settings: ["rxe0", "rxe1"].map(|device| format!("PSM3_NIC={device} {settings}")),
+        ..PingPong::new(SIZE, ROUNDS, "")
+    };
+    let failure = job_with("").try_run();
     let failure = failure.expect_err("the device has KERNEL mode");
     note(&failure);
     assert!(failure.contains("Operation not supported"));
@@ -86,12 +96,12 @@ pub fn without_kernel_mode() {
     for mode in [0, 2, 3] {
         run(&format!("PSM3_RDMA={mode} rvctl doctor")).prints("^ok +mode");
     }
-    in_mode("rdma2", SIZE);
-    in_mode("rdma3", SIZE);
+    check_mode("rdma2", SIZE, job_with);
+    check_mode("rdma3", SIZE, job_with);
 
-    let _file = Undo(&HOSTS, "rm /etc/psm3.conf".into());
-    on_both("echo PSM3_RDMA=0 >/etc/psm3.conf");
+    let _file = Undo(&["n1"], "rm /etc/psm3.conf".into());
+    run("echo PSM3_RDMA=0 >/etc/psm3.conf");
     run("rvctl doctor").prints("^ok +mode");
-    let counters = PingPong::new(SIZE, ROUNDS, "").run();
+    let counters = job_with("").run();
     counters.expect_both("eager_copy_cpu_isend_bytes", SIZE * ROUNDS..);
 }
