@@ -163,5 +163,5 @@ fn random_writes(env: &Env) {
 
 fn between_two_hosts(env: &Env) {
     let (end, target) = End::across(env, &env.new_job());
-    end.trade(env, target);
+    end.exchange_checked(env, target);
 }

@@ -4,7 +4,7 @@
 
 use super::prelude::*;
 use crate::fixture::{
-    calls::{COMMANDS, Call, ERRORS, Ingredients, argument_size, island},
+    calls::{COMMANDS, Call, CallInputs, ERRORS, argument_size, isolated_pages},
     mapping::Mapping,
 };
 use rv::Errno;
@@ -19,23 +19,23 @@ pub const TESTS: &[Test] = tests![
     one_thread_wins_each_race,
 ];
 
-struct Scene {
+struct Setup {
     pair: Pair,
     scratch: Mapping,
 }
 
-impl Scene {
+impl Setup {
     fn new(env: &Env) -> Self {
         Self {
             pair: Pair::new(env),
-            scratch: island(0, 2),
+            scratch: isolated_pages(0, 2),
         }
     }
 
     /// Values with which the client can make valid calls.
-    fn ingredients(&self) -> Ingredients {
+    fn inputs(&self) -> CallInputs {
         let Pair { server, client } = &self.pair;
-        Ingredients {
+        CallInputs {
             port: &client.port,
             peer: client.peer,
             config: &client.config,
@@ -48,37 +48,42 @@ impl Scene {
     }
 
     fn call(&self, command: u32) -> Call {
-        Call::new(command, &self.ingredients())
+        Call::new(command, &self.inputs())
     }
 
-    /// Brings about a state in which `command` is valid, and issues it as `spoil` leaves it.
-    fn try_spoilt(
+    /// Brings about a state in which `command` is valid, and issues it as `alter` leaves it.
+    fn try_altered(
         &self,
-        loner: &Rank,
+        unconnected: &Rank,
         command: u32,
-        spoil: impl Fn(&mut Call),
+        alter: impl Fn(&mut Call),
     ) -> raw::Result<u32> {
         let Pair { server, client } = &self.pair;
         let issue = |file, handle| {
-            let with = Ingredients {
+            let with = CallInputs {
                 handle,
-                ..self.ingredients()
+                ..self.inputs()
             };
             let mut call = Call::new(command, &with);
-            spoil(&mut call);
+            alter(&mut call);
             let result = call.issue(file, &self.scratch);
             (result, call)
         };
         match command {
             RV_IOCTL_CAPABILITY | RV_IOCTL_ATTACH | RV_IOCTL_ATTACH_R5 => issue(&open(), 0).0,
             RV_IOCTL_CONN_CREATE => {
-                let (result, call) = issue(&loner.file, 0);
-                result.inspect(|_| loner.file.conn_release(call.view::<Conn>().handle).unwrap())
+                let (result, call) = issue(&unconnected.file, 0);
+                result.inspect(|_| {
+                    unconnected
+                        .file
+                        .conn_release(call.view::<Conn>().handle)
+                        .unwrap()
+                })
             }
             RV_IOCTL_CONN_CONNECT | RV_IOCTL_CONN_RELEASE => {
-                let handle = loner.create(&client.peer).handle;
-                let (result, _) = issue(&loner.file, handle);
-                let _ = loner.file.conn_release(handle);
+                let handle = unconnected.create(&client.peer).handle;
+                let (result, _) = issue(&unconnected.file, handle);
+                let _ = unconnected.file.conn_release(handle);
                 result
             }
             RV_IOCTL_POST_RDMA_WR_IMMED | RV_IOCTL_POST_BATCH => {
@@ -100,21 +105,21 @@ impl Scene {
 }
 
 fn every_field(env: &Env) {
-    let scene = Scene::new(env);
-    let Pair { server, client } = &scene.pair;
+    let setup = Setup::new(env);
+    let Pair { server, client } = &setup.pair;
     let one_lane = Config {
         lanes: 1,
         ..env.new_job()
     };
-    let loner = Rank::attach(&client.port, &one_lane);
+    let unconnected = Rank::attach(&client.port, &one_lane);
     let mut wrong = Vec::new();
     for command in COMMANDS {
-        let unspoilt = scene.try_spoilt(&loner, command, |_| ());
+        let unaltered = setup.try_altered(&unconnected, command, |_| ());
         assert!(
-            unspoilt.is_ok() || command == RV_IOCTL_EVICT,
-            "{command:#x}: {unspoilt:?}"
+            unaltered.is_ok() || command == RV_IOCTL_EVICT,
+            "{command:#x}: {unaltered:?}"
         );
-        for field in scene.call(command).fields {
+        for field in setup.call(command).fields {
             let mut values = field.extremes().to_vec();
             values.sort();
             values.dedup();
@@ -123,7 +128,8 @@ fn every_field(env: &Env) {
                     Ok(_) => !field.bounded || value != field.max(),
                     Err(errno) => ERRORS.contains(&errno),
                 };
-                let result = scene.try_spoilt(&loner, command, |call| call.set(&field, value));
+                let result =
+                    setup.try_altered(&unconnected, command, |call| call.set(&field, value));
                 if !as_expected(result) {
                     wrong.push(format!(
                         "{command:#x} {} = {value:#x}: {result:?}",
@@ -180,8 +186,8 @@ fn wrapping_sums(env: &Env) {
 }
 
 fn stale_and_foreign_handles(env: &Env) {
-    let scene = Scene::new(env);
-    let Pair { server, client } = &scene.pair;
+    let setup = Setup::new(env);
+    let Pair { server, client } = &setup.pair;
     let user = client.sibling();
     let stale = (user.conn.handle, user.mr);
     user.deregister(&user.mr);
@@ -196,12 +202,12 @@ fn stale_and_foreign_handles(env: &Env) {
 
     let refuses = |commands: &[u32], handle, mr| {
         for &command in commands {
-            let with = Ingredients {
+            let with = CallInputs {
                 handle,
                 mr,
-                ..scene.ingredients()
+                ..setup.inputs()
             };
-            let result = Call::new(command, &with).issue(&user.file, &scene.scratch);
+            let result = Call::new(command, &with).issue(&user.file, &setup.scratch);
             assert_errno!(result, EINVAL, "{command:#x}");
         }
     };
@@ -224,11 +230,11 @@ fn stale_and_foreign_handles(env: &Env) {
 }
 
 fn arguments_out_of_reach(env: &Env) {
-    let scene = Scene::new(env);
-    let Pair { server, client } = &scene.pair;
-    let (page, unattached) = (island(1, 1), open());
+    let setup = Setup::new(env);
+    let Pair { server, client } = &setup.pair;
+    let (page, unattached) = (isolated_pages(1, 1), open());
     for command in COMMANDS {
-        let (call, size) = (scene.call(command), argument_size(command) as u64);
+        let (call, size) = (setup.call(command), argument_size(command) as u64);
         let is_attach = [RV_IOCTL_ATTACH, RV_IOCTL_ATTACH_R5].contains(&command);
         let file = if is_attach { &unattached } else { &client.file };
         // The last address leaves only the first byte in the page.
@@ -240,7 +246,7 @@ fn arguments_out_of_reach(env: &Env) {
             size.wrapping_neg(),
             page.addr + PAGE - 1,
         ] {
-            let result = call.issue_at(file, &scene.scratch, argument);
+            let result = call.issue_at(file, &setup.scratch, argument);
             assert_errno!(result, EFAULT, "{command:#x} at {argument:#x}");
         }
     }
@@ -248,7 +254,7 @@ fn arguments_out_of_reach(env: &Env) {
 }
 
 fn calls_before_attach(env: &Env) {
-    let scene = Scene::new(env);
+    let setup = Setup::new(env);
     let stateless = [
         RV_IOCTL_CAPABILITY,
         RV_IOCTL_QUERY_R2,
@@ -257,9 +263,9 @@ fn calls_before_attach(env: &Env) {
         RV_IOCTL_STATUS,
     ];
     for command in COMMANDS {
-        let result = scene
+        let result = setup
             .call(command)
-            .issue(&raw::File::open().unwrap(), &scene.scratch);
+            .issue(&raw::File::open().unwrap(), &setup.scratch);
         let expected = (!stateless.contains(&command)).then_some(Errno::EINVAL);
         assert_eq!(result.err(), expected, "{command:#x}");
     }

@@ -3,21 +3,21 @@
 //! A seeded fuzzer of the ioctls, `mmap` and the ring.
 //!
 //! In each episode a few threads share four files, two on each port. They make calls that are valid
-//! as far as they know, spoil some, and change the memory and the rings underneath.
+//! as far as they know, alter some, and change the memory and the rings underneath.
 //!
 //! The seed decides every choice, but not how the threads interleave. `RV_EPISODE=SEED` repeats the
 //! episode that a failure names.
 
-mod actor;
-mod world;
+mod caller;
+mod state;
 
 use super::prelude::*;
 use crate::fixture::system::{drop_privileges, pinned_bytes};
-use actor::Actor;
+use caller::Caller;
 use fastrand::Rng;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use state::{State, Tally};
 use std::thread;
-use world::{Tally, World};
 
 pub const TESTS: &[Test] = tests![ioctls_mmap_and_ring.campaign()];
 
@@ -47,19 +47,19 @@ impl Episode {
             )
             .unwrap();
         }
-        let world = World::new(&env.ports, tally, &mut rng);
-        let mut first = Actor::new(&world, 0, rng.fork());
+        let state = State::new(&env.ports, tally, &mut rng);
+        let mut first = Caller::new(&state, 0, rng.fork());
         if rng.u8(..8) != 0 {
             first.connect_everything();
         }
         let threads = rng.u32(1..=3);
-        let others = (1..threads).map(|number| Actor::new(&world, number.into(), rng.fork()));
+        let others = (1..threads).map(|number| Caller::new(&state, number.into(), rng.fork()));
         thread::scope(|scope| {
-            for mut actor in others.chain([first]) {
-                scope.spawn(move || (0..STEPS / threads).for_each(|_| actor.step()));
+            for mut caller in others.chain([first]) {
+                scope.spawn(move || (0..STEPS / threads).for_each(|_| caller.step()));
             }
         });
-        world.check_and_close();
+        state.check_and_close();
         setrlimit(Resource::RLIMIT_MEMLOCK, usual, hard).unwrap();
         assert_eq!(pinned_bytes(), pinned);
     }

@@ -18,7 +18,7 @@ fn writes_hold_their_slots_and_their_source(env: &Env) {
     let write = |id| server.write(client.inbox(), 8, id);
     let sibling = server.sibling();
 
-    let muted = Muted::new(&server.port);
+    let muted = DroppedSends::new(&server.port);
     let mut lanes = [0, 1, 2, 3, 4, 5].map(|id| server.file.post(write(id)).unwrap().sconn_index);
     assert_errno!(server.file.post(write(6)), ENOMEM);
     assert_errno!(
@@ -51,7 +51,7 @@ fn release_lets_writes_finish(env: &Env) {
     env.require(RV_CAP_CONN_RELEASE);
     let wire = Wire::add();
     let Pair { server, client } = &wire.connect(&wire.ipv4(), &env.new_job());
-    let _muted = Muted::new(&server.port);
+    let _muted = DroppedSends::new(&server.port);
     server.post(server.write(client.inbox(), 8, 3));
     server.file.conn_release(server.conn.handle).unwrap();
     let event = server.next_event();
@@ -64,7 +64,7 @@ fn device_goes_from_under_them(env: &Env) {
     let wire = Wire::add();
     let Pair { server, client } = wire.connect(&wire.ipv4(), &env.new_job());
     let target = client.inbox();
-    let _muted = Muted::new(&server.port);
+    let _muted = DroppedSends::new(&server.port);
     for id in 0..4 {
         server.post(server.write(target, 8, id));
     }

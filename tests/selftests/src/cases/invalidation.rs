@@ -230,7 +230,7 @@ fn hugetlb_page<F: Fabric>(env: &Env) {
 }
 
 /// A child that holds the pages, and checks when it is joined that its copy is as it was.
-fn fork_witness(mapping: &Mapping) -> Process {
+fn fork_checker(mapping: &Mapping) -> Process {
     let before = mapping.read(0, LEN);
     Process::spawn(|parent| {
         parent.barrier();
@@ -251,7 +251,7 @@ fn fork_after_registering<F: Fabric>(env: &Env) {
         if !held {
             cache.deregister(&old);
         }
-        let child = fork_witness(&mapping);
+        let child = fork_checker(&mapping);
         let data = mapping.fill(2, LEN);
         let new = cache.register_with(mapping.addr, LEN, access).unwrap();
         assert!(cache.send(&new) == data, "stale pages were sent");
@@ -268,7 +268,7 @@ fn fork_before_registering<F: Fabric>(env: &Env) {
     for access in [0, raw::ACCESS_LOCAL_WRITE] {
         let mapping = Mapping::private(MOST_PAGES);
         mapping.fill(1, LEN);
-        let child = fork_witness(&mapping);
+        let child = fork_checker(&mapping);
         let mr = cache.register_with(mapping.addr, LEN, access).unwrap();
         let data = mapping.fill(2, LEN);
         assert!(cache.send(&mr) == data, "the child's pages were sent");

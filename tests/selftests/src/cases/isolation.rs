@@ -14,7 +14,7 @@ pub const TESTS: &[Test] = tests![
 ];
 
 /// Tries to reach `victims` from jobs with `config`, which is theirs but for the key or the user.
-fn intrude(env: &Env, victims: &Pair, config: &Config) {
+fn try_to_reach(env: &Env, victims: &Pair, config: &Config) {
     let own = Pair::create(&env.ports, config);
     for end in [&own.server, &own.client] {
         assert_fields!(end.attached, rv_index: 0);
@@ -53,10 +53,10 @@ fn another_key(env: &Env) {
     let victims = Pair::new(env);
     let mut config = victims.server.config.clone();
     config.job_key[15] ^= 1;
-    intrude(env, &victims, &config);
+    try_to_reach(env, &victims, &config);
     // Its last byte is a zero, so only the length differs.
     config.job_key.pop();
-    intrude(env, &victims, &config);
+    try_to_reach(env, &victims, &config);
     assert_untouched(&victims);
 }
 
@@ -64,7 +64,7 @@ fn another_user(env: &Env) {
     let victims = Pair::new(env);
     let intruder = Process::spawn(|_| {
         become_user(1);
-        intrude(env, &victims, &victims.server.config);
+        try_to_reach(env, &victims, &victims.server.config);
     });
     intruder.join();
     assert_untouched(&victims);

@@ -64,7 +64,7 @@ fn lose(env: &Env, kind: Kind, enough: impl Fn(&Filter, &End) -> bool) {
         });
         drop(filter);
         end.wait_counts(count + 1);
-        end.trade(env, target);
+        end.exchange_checked(env, target);
     }
 }
 
@@ -88,7 +88,7 @@ fn dreq(env: &Env) {
     for (server, count) in [(true, 2), (false, 3)] {
         break_from(env, &end, target, server);
         end.wait_counts(count);
-        end.trade(env, target);
+        end.exchange_checked(env, target);
     }
     let lost = filter.count();
     assert!(lost + remote.channel.swap(lost) >= 2);
@@ -109,7 +109,7 @@ fn data_stands_in_for_the_rtu(env: &Env) {
         end.post(end.write(target, 8, 0));
         end.expect_sent();
     }
-    end.trade(env, target);
+    end.exchange_checked(env, target);
 }
 
 fn every_copy_until_the_cm_gives_up(env: &Env) {
@@ -141,7 +141,7 @@ fn every_rtu_until_the_cm_gives_up(env: &Env) {
         end.wait_recovered(posted);
     }
     end.wait_connected(end.conn);
-    end.trade(env, target);
+    end.exchange_checked(env, target);
 }
 
 /// Gives up on a peer quickly, and looks for it often.
@@ -211,7 +211,7 @@ fn peer_reloads_its_module(env: &Env) {
         }
         remote.channel.barrier();
         let (end, target) = End::across(env, &config);
-        end.trade(env, target);
+        end.exchange_checked(env, target);
     }
 }
 
@@ -237,5 +237,5 @@ fn rank_dies_with_writes_stuck(env: &Env) {
     remote.channel.barrier();
     drop(filter);
     end.wait_counts(2);
-    end.trade(env, target);
+    end.exchange_checked(env, target);
 }

@@ -83,7 +83,7 @@ fn pairing(env: &Env, server_offers: bool, client_offers: bool) {
         let mut config = env.new_job();
         (config.lanes, config.queue_depth) = (1, if sends { DEPTH } else { 1 });
         let (end, target) = End::across(env, &config);
-        end.trade(env, target);
+        end.exchange_checked(env, target);
         if sends {
             end.break_lane(target);
         }

@@ -156,6 +156,6 @@ fn between_two_hosts(env: &Env) {
             end.break_lane(target);
         }
         end.wait_counts(count);
-        end.trade(env, target);
+        end.exchange_checked(env, target);
     }
 }

@@ -36,7 +36,7 @@ pub const TESTS: &[Test] = tests![
 const HOLD_LIMIT: u32 = 4096;
 const SLOTS: u32 = 128;
 /// Long enough for something that must not happen to have had its chance.
-const A_WHILE: Duration = Duration::from_millis(1500);
+const QUIET_PERIOD: Duration = Duration::from_millis(1500);
 
 /// One lane, so that writes arrive in the order they were posted.
 fn ordered_job(env: &Env) -> Config {
@@ -51,11 +51,11 @@ fn ordered_pair(env: &Env) -> Pair {
     Pair::connect(&env.ports, &ordered_job(env))
 }
 
-/// Posts writes for as long as any is accepted or completes within `patience`, taking their send
+/// Posts writes for as long as any is accepted or completes within `limit`, taking their send
 /// events. Gives the numbers posted and completed.
-fn pour(from: &End, to: &End, ids: Range<u32>, patience: Duration) -> (u32, u32) {
+fn post_until_blocked(from: &End, to: &End, ids: Range<u32>, limit: Duration) -> (u32, u32) {
     let (mut posted, mut completed, mut progress) = (0, 0, Instant::now());
-    while completed < ids.len() as u32 && progress.elapsed() < patience {
+    while completed < ids.len() as u32 && progress.elapsed() < limit {
         let before = posted + completed;
         while let Some(id) = ids.clone().nth(posted as usize) {
             match from.file.post(from.write(to.inbox(), 8, id)) {
@@ -80,7 +80,7 @@ fn pour(from: &End, to: &End, ids: Range<u32>, patience: Duration) -> (u32, u32)
 #[track_caller]
 fn send_all(from: &End, to: &End, ids: Range<u32>) {
     let count = ids.len() as u32;
-    assert_eq!(pour(from, to, ids, PATIENCE), (count, count));
+    assert_eq!(post_until_blocked(from, to, ids, PATIENCE), (count, count));
 }
 
 /// Reads with no call into the module.
@@ -110,7 +110,7 @@ fn senders_are_pushed_back(env: &Env) {
     let Pair { server, client } = &ordered_pair(env);
     let free = SLOTS - 1 + HOLD_LIMIT;
     send_all(client, server, 0..free);
-    let (posted, completed) = pour(client, server, free..2 * free, A_WHILE);
+    let (posted, completed) = post_until_blocked(client, server, free..2 * free, QUIET_PERIOD);
     assert!(posted < 1000, "{posted} more writes were accepted");
 
     receive_all(server, 0..free + posted);
@@ -203,7 +203,7 @@ fn barrier_holds_up_only_its_senders(env: &Env) {
         others.check_traffic();
 
         receive_all(to, 0..4);
-        thread::sleep(A_WHILE);
+        thread::sleep(QUIET_PERIOD);
         assert_eq!(count(from), before, "an event is still held");
         assert_errno!(from.file.post(from.write(to.inbox(), 8, 0)), EAGAIN);
         receive_all(to, 4..5);
@@ -284,7 +284,7 @@ fn barrier_waits_for_held_events(env: &Env) {
     let _module = Reloaded::with("negotiate=0");
     let pair = ordered_pair(env);
     for (from, to) in pair.both_ways() {
-        drain_slowly(&pair, from, to, A_WHILE);
+        drain_slowly(&pair, from, to, QUIET_PERIOD);
     }
 }
 
@@ -331,7 +331,7 @@ fn stopped_rank_cannot_block_recovery(env: &Env) {
     let (stopped, harmless) = (server.sibling(), client.sibling());
     // A rank that holds up no lane loses nothing, however long it sleeps.
     send_all(&harmless, &stopped, 0..SLOTS);
-    thread::sleep(A_WHILE);
+    thread::sleep(QUIET_PERIOD);
     receive_all(&stopped, 0..SLOTS);
     assert_drained(&stopped);
 
@@ -343,7 +343,7 @@ fn stopped_rank_cannot_block_recovery(env: &Env) {
 fn lone_rank_is_never_cut_off(env: &Env) {
     let _module = Reloaded::with("stall_timeout=1 negotiate=0");
     let pair = ordered_pair(env);
-    drain_slowly(&pair, &pair.client, &pair.server, 2 * A_WHILE);
+    drain_slowly(&pair, &pair.client, &pair.server, 2 * QUIET_PERIOD);
 }
 
 fn scribbling_harms_only_the_scribbler(env: &Env) {

@@ -25,13 +25,13 @@ const NO_LANE: u8 = 3;
 const MISMATCH: u8 = 4;
 
 /// One job with two connections of one lane: to the mock, and to a real peer.
-struct Scene {
+struct Setup {
     end: End,
     neighbours: Pair,
     mock: MockPeer,
 }
 
-impl Scene {
+impl Setup {
     fn new(env: &Env, is_server: bool) -> Self {
         let config = Config {
             lanes: 1,
@@ -71,8 +71,8 @@ fn assert_final_rejection(mut answer: Mad, reason: u8, what: &str) {
 }
 
 fn bad_requests_disturb_no_lane(env: &Env) {
-    type Spoil = fn(&mut [u8]);
-    let faults: [(&str, Spoil, u8); 12] = [
+    type Alter = fn(&mut [u8]);
+    let faults: [(&str, Alter, u8); 12] = [
         ("all zeros", |data| data.fill(0), INVALID_REQ),
         ("all ones", |data| data.fill(0xff), INVALID_REQ),
         ("the magic number", |data| data[7] ^= 1, INVALID_REQ),
@@ -90,29 +90,29 @@ fn bad_requests_disturb_no_lane(env: &Env) {
             MISMATCH,
         ),
     ];
-    let scene = Scene::new(env, true);
-    let Scene { end, mock, .. } = &scene;
+    let setup = Setup::new(env, true);
+    let Setup { end, mock, .. } = &setup;
     // The lane must survive them while it waits, as well as once it is connected.
     for connected in [false, true] {
         if connected {
             mock.connect(end);
         }
         // Settings that differ also end a connection that has never been up.
-        for (what, spoil, reason) in faults
+        for (what, alter, reason) in faults
             .into_iter()
             .filter(|it| connected || it.2 != MISMATCH)
         {
             let mut req = mock.request(end);
-            spoil(req.private_data());
+            alter(req.private_data());
             assert_final_rejection(mock.ask(end, &req), reason, what);
         }
     }
-    scene.assert_undisturbed();
+    setup.assert_undisturbed();
 }
 
 fn random_requests_disturb_no_lane(env: &Env) {
-    let scene = Scene::new(env, true);
-    let Scene { end, mock, .. } = &scene;
+    let setup = Setup::new(env, true);
+    let Setup { end, mock, .. } = &setup;
     mock.connect(end);
     let (mut rng, mut log) = (env.rng(), KernelLog::follow());
     for _ in env.rounds(100) {
@@ -124,34 +124,34 @@ fn random_requests_disturb_no_lane(env: &Env) {
     }
     let lines = log.lines().len();
     assert!(lines <= 2 * log.allowance(), "{lines} log lines");
-    scene.assert_undisturbed();
+    setup.assert_undisturbed();
 }
 
 fn bad_reply_fails_only_its_connection(env: &Env) {
-    let scene = Scene::new(env, false);
-    let Scene { end, mock, .. } = &scene;
+    let setup = Setup::new(env, false);
+    let Setup { end, mock, .. } = &setup;
     let mut rep = mock.receive(Kind::Req).answer(Kind::Rep);
     rep.private_data()[0] ^= 1;
     assert_final_rejection(mock.ask(end, &rep), INVALID_REP, "the magic number");
     end.wait_failed();
-    scene.assert_neighbours_undisturbed();
+    setup.assert_neighbours_undisturbed();
 }
 
 fn malformed_dreq_is_a_close(env: &Env) {
-    let scene = Scene::new(env, true);
-    let Scene { end, mock, .. } = &scene;
+    let setup = Setup::new(env, true);
+    let Setup { end, mock, .. } = &setup;
     let mut dreq = mock.connect(end).answer(Kind::Dreq);
     dreq.private_data().fill(0xff);
     assert_eq!(mock.ask(end, &dreq).kind, Kind::Drep);
     end.wait_failed();
     assert_fields!(end.conn_stats(), rewait_time: 0);
-    scene.assert_neighbours_undisturbed();
+    setup.assert_neighbours_undisturbed();
 }
 
 /// Intel's module asks for a retry count that soft-RoCE takes as "for ever".
 fn endless_retries_are_cut_short(env: &Env) {
-    let scene = Scene::new(env, true);
-    let Scene { end, mock, .. } = &scene;
+    let setup = Setup::new(env, true);
+    let Setup { end, mock, .. } = &setup;
     mock.connect(end);
     let posted = end.post(end.write(end.inbox(), 8, 5));
     let event = end.next_event();
@@ -160,5 +160,5 @@ fn endless_retries_are_cut_short(env: &Env) {
     assert_eq!(recoverable, 1);
     mock.connect(end);
     end.wait_recovered(posted);
-    scene.assert_neighbours_undisturbed();
+    setup.assert_neighbours_undisturbed();
 }

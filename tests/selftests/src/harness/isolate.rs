@@ -22,7 +22,7 @@ use std::{
 };
 
 /// How long killed processes get to close their files.
-const GRACE: Duration = Duration::from_secs(60);
+const EXIT_TIMEOUT: Duration = Duration::from_secs(60);
 
 pub enum Verdict {
     Passed,
@@ -53,7 +53,7 @@ pub fn run(limit: Duration, body: impl FnOnce()) -> Verdict {
     relay(&output, deadline);
     let status = reap(test, deadline);
     let _ = killpg(test, Signal::SIGKILL);
-    let deadline = Instant::now() + GRACE;
+    let deadline = Instant::now() + EXIT_TIMEOUT;
     loop {
         match reap(Pid::from_raw(-test.as_raw()), deadline) {
             Ok(WaitStatus::StillAlive) => return Verdict::Failed("cannot be killed".into()),

@@ -2,11 +2,11 @@
 
 //! One thread of an episode, and the steps that it can take.
 
-use super::world::{ARENA_PAGES, FILES, Member, World};
+use super::state::{ARENA_PAGES, FILES, Member, State};
 use crate::{
     cases::prelude::*,
     fixture::{
-        calls::{COMMANDS, Call, ERRORS, Field, Ingredients, argument_size, island},
+        calls::{COMMANDS, Call, CallInputs, ERRORS, Field, argument_size, isolated_pages},
         fabric::REMOTE_WRITE,
         mapping::{Mapping, READ_WRITE},
     },
@@ -17,8 +17,8 @@ use std::{mem, os::fd::AsFd, sync::atomic::Ordering::Relaxed, thread, time::Dura
 
 const REGISTRATIONS: [u32; 3] = [RV_IOCTL_REG_MEM, RV_IOCTL_REG_MEM_R4, RV_IOCTL_REG_MEM_R1];
 
-pub struct Actor<'a> {
-    world: &'a World<'a>,
+pub struct Caller<'a> {
+    state: &'a State<'a>,
     rng: Rng,
     scratch: Mapping,
     /// A page for arguments that are cut short or read-only.
@@ -27,13 +27,13 @@ pub struct Actor<'a> {
     number: usize,
 }
 
-impl<'a> Actor<'a> {
-    pub fn new(world: &'a World<'a>, thread: u64, rng: Rng) -> Self {
+impl<'a> Caller<'a> {
+    pub fn new(state: &'a State<'a>, thread: u64, rng: Rng) -> Self {
         Self {
-            world,
+            state,
             rng,
-            scratch: island(1 + 2 * thread, 2),
-            ledge: island(2 + 2 * thread, 1),
+            scratch: isolated_pages(1 + 2 * thread, 2),
+            ledge: isolated_pages(2 + 2 * thread, 1),
             number: 0,
         }
     }
@@ -43,10 +43,10 @@ impl<'a> Actor<'a> {
         for stage in [Self::attach, Self::connect] {
             for number in 0..FILES {
                 self.number = number;
-                stage(self, &self.world.member(number));
+                stage(self, &self.state.member(number));
             }
         }
-        let member = self.world.member(0);
+        let member = self.state.member(0);
         let handle = member.known().handles[0];
         wait_until("the connection", || {
             member.file.conn_connected(handle).unwrap()
@@ -55,7 +55,7 @@ impl<'a> Actor<'a> {
 
     pub fn step(&mut self) {
         self.number = self.rng.usize(..FILES);
-        let member = &self.world.member(self.number);
+        let member = &self.state.member(self.number);
         match self.rng.u32(..200) {
             0..50 => self.call(member, RV_IOCTL_POST_RDMA_WR_IMMED, 10),
             50..65 => self.call(member, RV_IOCTL_POST_BATCH, 20),
@@ -65,7 +65,7 @@ impl<'a> Actor<'a> {
                 RV_IOCTL_CONN_RELEASE => self.call(member, RV_IOCTL_CONN_RELEASE, 90),
                 command => self.call(member, command, 60),
             },
-            145..165 => member.read_events(self.rng.usize(..20), self.world.tally),
+            145..165 => member.read_events(self.rng.usize(..20), self.state.tally),
             165..177 => self.change_memory(),
             177..183 => {
                 let timeout = Duration::from_millis(self.rng.u64(..8));
@@ -74,9 +74,9 @@ impl<'a> Actor<'a> {
             183..187 => self.map_oddly(member),
             187..190 => self.misplace_argument(member),
             190..192 => self.unknown_command(member),
-            192..196 => self.catch_up(member),
+            192..196 => self.set_up_next_step(member),
             196 => drop(rv::status::Node::read(&member.file).unwrap()),
-            197 if self.rng.bool() => self.scribble(member),
+            197 if self.rng.bool() => self.corrupt_ring(member),
             198 => fork_and_exit(),
             _ => self.reopen(),
         }
@@ -94,8 +94,8 @@ impl<'a> Actor<'a> {
         self.call(member, RV_IOCTL_REG_MEM, 0);
     }
 
-    /// The way to a connected file, with the odd spoilt call.
-    fn catch_up(&mut self, member: &Member) {
+    /// The way to a connected file, with the odd altered call.
+    fn set_up_next_step(&mut self, member: &Member) {
         self.call(member, RV_IOCTL_CAPABILITY, 10);
         self.call(member, RV_IOCTL_ATTACH, 30);
         if self.rng.u8(..3) == 0 {
@@ -114,7 +114,7 @@ impl<'a> Actor<'a> {
             self.attach(&new);
             self.connect(&new);
         }
-        let old = mem::replace(&mut *self.world.files[self.number].lock().unwrap(), new);
+        let old = mem::replace(&mut *self.state.files[self.number].lock().unwrap(), new);
         // Outside the lock, since closing can take seconds.
         drop(old);
     }
@@ -146,7 +146,7 @@ impl<'a> Actor<'a> {
             _ => WRITABLE,
         };
         let input = rv_mem_params_in {
-            addr: self.world.arena.addr + offset,
+            addr: self.state.arena.addr + offset,
             length: self.rng.u64(1..=most),
             access,
             ..Default::default()
@@ -155,7 +155,7 @@ impl<'a> Actor<'a> {
     }
 
     fn valid_call(&mut self, member: &Member, command: u32) -> Call {
-        let (world, side) = (self.world, self.number % 2);
+        let (state, side) = (self.state, self.number % 2);
         let fresh = self.unregistered_range();
         let (handle, mr) = {
             let known = member.known();
@@ -163,7 +163,7 @@ impl<'a> Actor<'a> {
         };
         let reuses_range = !REGISTRATIONS.contains(&command) || self.rng.u8(..4) == 0;
 
-        let receiver = world.member(1 - side + 2 * self.rng.usize(..FILES / 2));
+        let receiver = state.member(1 - side + 2 * self.rng.usize(..FILES / 2));
         let known = receiver.known();
         let theirs = self.recent_mr(&known.mrs).unwrap_or(fresh);
         let target = RemoteBuffer {
@@ -172,13 +172,13 @@ impl<'a> Actor<'a> {
             key: theirs.rkey,
             rank: known.attached.map_or(0, |(rank, _)| rank),
         };
-        let with = Ingredients {
-            port: &world.ports[side],
-            peer: world.ports[1 - side].as_peer(),
-            config: &world.config,
+        let with = CallInputs {
+            port: &state.ports[side],
+            peer: state.ports[1 - side].as_peer(),
+            config: &state.config,
             handle: handle.unwrap_or(1),
             mr: mr.filter(|_| reuses_range).unwrap_or(fresh),
-            user_pd: (world.pd.context().command_fd() as u32, world.pd.handle()),
+            user_pd: (state.pd.context().command_fd() as u32, state.pd.handle()),
             target,
             scratch: &self.scratch,
         };
@@ -198,7 +198,7 @@ impl<'a> Actor<'a> {
         }
     }
 
-    /// Makes a call, which is spoilt `percent` times in a hundred.
+    /// Makes a call, which is altered `percent` times in a hundred.
     fn call(&mut self, member: &Member, command: u32, percent: u8) {
         let mut call = self.valid_call(member, command);
         if self.rng.u8(..100) < percent {
@@ -228,7 +228,7 @@ impl<'a> Actor<'a> {
         ] {
             for number in 0..FILES {
                 self.number = number;
-                self.call(&self.world.member(number), command, 0);
+                self.call(&self.state.member(number), command, 0);
             }
         }
         self.number = present;
@@ -242,7 +242,7 @@ impl<'a> Actor<'a> {
         output: &Call,
         result: raw::Result<u32>,
     ) {
-        self.world.tally.count("calls", 1);
+        self.state.tally.count("calls", 1);
         let value = match result {
             Ok(value) => value,
             Err(errno) => {
@@ -253,7 +253,7 @@ impl<'a> Actor<'a> {
                 );
             }
         };
-        self.world.tally.count("calls that succeeded", 1);
+        self.state.tally.count("calls that succeeded", 1);
         let mut known = member.known();
         match input.command {
             RV_IOCTL_ATTACH | RV_IOCTL_ATTACH_R5 => {
@@ -272,7 +272,7 @@ impl<'a> Actor<'a> {
                     .view::<rv_conn_connect_params_in>()
                     .path
                     .packet_life_time;
-                self.world.is_patient.fetch_or(life_time > 17, Relaxed);
+                self.state.is_patient.fetch_or(life_time > 17, Relaxed);
             }
             RV_IOCTL_POST_RDMA_WR_IMMED | RV_IOCTL_POST_BATCH => {
                 known.accepted += u64::from(value.max(1));
@@ -333,14 +333,14 @@ impl<'a> Actor<'a> {
             .unwrap();
         let file = Some((member.file.as_fd(), offset));
         if let Ok(mapping) = Mapping::new(0, len, sharing | extra, file) {
-            self.world.tally.count("odd mappings", 1);
+            self.state.tally.count("odd mappings", 1);
             mapping.write(0, &[0xff]);
             let _ = mapping.advise(0, len, libc::MADV_DONTNEED);
             let _ = mapping.advise(0, len, libc::MADV_POPULATE_WRITE);
         }
     }
 
-    fn scribble(&mut self, member: &Member) {
+    fn corrupt_ring(&mut self, member: &Member) {
         let known = &mut *member.known();
         let Some(ring) = &known.ring else {
             return;
@@ -361,7 +361,7 @@ impl<'a> Actor<'a> {
     fn change_memory(&mut self) {
         let first = self.rng.u64(..ARENA_PAGES);
         let pages = self.rng.u64(1..=4.min(ARENA_PAGES - first));
-        let (arena, offset, len) = (&self.world.arena, first * PAGE, pages * PAGE);
+        let (arena, offset, len) = (&self.state.arena, first * PAGE, pages * PAGE);
         match self.rng.u8(..10) {
             0 => arena.protect(offset, len, libc::PROT_NONE),
             1 => arena.protect(offset, len, libc::PROT_READ),

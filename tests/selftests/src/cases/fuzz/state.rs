@@ -4,7 +4,7 @@
 
 use crate::{
     cases::prelude::*,
-    fixture::{calls::island, mapping::Mapping},
+    fixture::{calls::isolated_pages, mapping::Mapping},
 };
 use fastrand::Rng;
 use rv::Port;
@@ -51,7 +51,7 @@ pub struct Known {
     pub mrs: Vec<Mr>,
     pub accepted: u64,
     ended: u64,
-    /// The ring has been scribbled on, or was missing for some write.
+    /// The ring has been corrupted, or was missing for some write.
     pub unaccountable: bool,
 }
 
@@ -103,7 +103,7 @@ impl Member {
     }
 }
 
-pub struct World<'a> {
+pub struct State<'a> {
     /// File `n` uses port `n % 2`.
     pub files: [Mutex<Arc<Member>>; FILES],
     pub ports: &'a [Port; 2],
@@ -116,7 +116,7 @@ pub struct World<'a> {
     pub is_patient: AtomicBool,
 }
 
-impl<'a> World<'a> {
+impl<'a> State<'a> {
     pub fn new(ports: &'a [Port; 2], tally: &'a Tally, rng: &mut Rng) -> Self {
         let config = Config {
             lanes: rng.u8(1..=3),
@@ -133,7 +133,7 @@ impl<'a> World<'a> {
             files: std::array::from_fn(|_| Mutex::new(Member::open())),
             ports,
             config,
-            arena: island(0, ARENA_PAGES),
+            arena: isolated_pages(0, ARENA_PAGES),
             pd: verbs::Context::open(&ports[0].device)
                 .unwrap()
                 .alloc_pd()
