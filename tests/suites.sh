@@ -77,7 +77,8 @@ test_rvctl() {
 }
 
 test_psm3() {
-	real_clients psm3 transfer:{default:1048577,rdma1:16385} outage:silence:n1:n2
+	real_clients psm3 transfer:{default:1048577,rdma1:16385} speeds:{100:25,25:100} \
+		mtus:{9000:1500,1500:9000} qp-timeouts:536870:134217 outage:silence:n1:n2
 }
 
 test_mpi() {
