@@ -20,7 +20,7 @@ impl RankSet {
 
     #[inline]
     fn contains(self, index: usize) -> bool {
-        self.0 >> (index % CLASSES) & 1 != 0
+        (self.0 >> (index % CLASSES)) & 1 != 0
     }
 }
 

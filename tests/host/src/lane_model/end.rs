@@ -582,7 +582,7 @@ impl End {
             Some(theirs.number) == self.last_target && theirs.state != QpState::Flushed
         });
         let theirs = self.qp.and_then(|qp| qp.peer);
-        let is_warned = theirs.is_some_and(|number| around.peer.named_ranks >> number & 1 != 0);
+        let is_warned = theirs.is_some_and(|number| (around.peer.named_ranks >> number) & 1 != 0);
         self.awaits_notice_for = self.last_target.filter(|_| is_warned);
         let events_held = !is_warned && around.peer.holds_events_of(self.last_target);
         around.verdict.barrier_broken |=
