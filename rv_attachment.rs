@@ -5,9 +5,9 @@
 mod handles;
 
 use crate::{
-    abstractions::{actor::Actor, process::Identity, shared::Shared},
+    abstractions::{actor::Actor, process::Identity, rdma::cgroup::CgroupId, shared::Shared},
     rv_device::Member,
-    rv_mr_cache::{Backend, Cache},
+    rv_mr_cache::Cache,
     rv_ring::Ring,
 };
 use handles::Handles;
@@ -58,21 +58,21 @@ pub(crate) struct Attachment {
     /// `None` in USER mode.
     pub(crate) rank: Option<RankId>,
     pub(crate) owner: Identity,
+    /// The owner's, when it attached.
+    pub(crate) cgroup: CgroupId,
     pub(crate) ring_slots: u32,
     pub(crate) id: FileId,
 }
 
 impl Attachment {
-    /// Makes the cache, for the calling process.
+    /// Puts it together, for the calling process.
     pub(crate) fn new(
         id: FileId,
         member: Option<Member>,
         ring: &Actor<Ring>,
         ring_slots: u32,
-        cache_mib: u32,
-        backend: Backend,
+        cache: impl PinInit<Cache>,
     ) -> Result<Shared<Self>> {
-        let cache = Cache::new(id.serial, cache_mib, backend)?;
         let rank = member.as_ref().map(|member| RankId {
             job: member.job.endpoint.serial,
             index: member.index,
@@ -85,6 +85,7 @@ impl Attachment {
             released <- Completion::new(),
             rank,
             owner: Identity::current(),
+            cgroup: CgroupId::current(),
             member <- new_mutex!(member),
             ring_slots,
             id,

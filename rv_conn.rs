@@ -26,6 +26,7 @@ pub(crate) use wire::{JobKey, Role};
 
 use crate::{
     abstractions::{actor::Actor, rdma::path::Path, rv::trace::LaneId, shared::Shared},
+    rv_mr_cache::Reclaimer,
     rv_rdma::{Channels, TrafficCounters},
 };
 use kernel::{
@@ -54,6 +55,7 @@ impl Connection {
         endpoint: &Arc<Endpoint>,
         peer: Peer,
         conn_handle: u64,
+        reclaimer: Reclaimer<'_>,
     ) -> Result<Shared<Self>> {
         let count = endpoint.settings.num_conn;
         let mut this = Self {
@@ -72,7 +74,8 @@ impl Connection {
                 conn_handle,
                 index,
             };
-            let (lane, channel) = Lane::start(endpoint, peer.id(), this.role, id)?;
+            let object = reclaimer.charge_object(endpoint.address.device())?;
+            let (lane, channel) = Lane::start(endpoint, peer.id(), this.role, id, object)?;
             this.lanes.push_within_capacity(lane)?;
             this.channels.push(channel)?;
         }

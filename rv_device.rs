@@ -13,6 +13,7 @@ use crate::{
     },
     rv_conn::{Cause, ConnectionTable, JobKey, LaneList, Settings},
     rv_job::{self, DeviceResources, Job, JobId},
+    rv_mr_cache::Reclaimer,
     rv_quota::UserQuota,
     rv_rdma::Vectors,
     rv_ring::Ring,
@@ -86,6 +87,7 @@ impl Adapter {
         this: &Actor<Self>,
         request: &JobParams,
         quota: UserQuota,
+        reclaimer: Reclaimer<'_>,
         ring: &Actor<Ring>,
     ) -> Result<Member> {
         let mut jobs = this.jobs.lock();
@@ -101,8 +103,15 @@ impl Adapter {
                     Some(job) => job.clone(),
                     None => {
                         let (loc_addr, settings) = (request.loc_addr, request.settings);
-                        let job =
-                            Job::new(id, address, loc_addr, settings, quota, &this.resources)?;
+                        let job = Job::new(
+                            id,
+                            address,
+                            loc_addr,
+                            settings,
+                            quota,
+                            reclaimer,
+                            &this.resources,
+                        )?;
                         jobs.try_create_and_insert(id, job.clone(), GFP_KERNEL_ACCOUNT)?;
                         job
                     }

@@ -18,7 +18,7 @@ use crate::{
         Connection, ConnectionTable, Endpoint, JobKey, LaneList, Peer, PeerId, Settings, TableEntry,
     },
     rv_log::limited,
-    rv_mr_cache::Pool,
+    rv_mr_cache::{Pool, Reclaimer},
     rv_quota::{Charge, Resource, UserQuota},
     rv_rdma::{CqPool, LaneSize, Router, Vectors},
     rv_table::collect,
@@ -148,11 +148,15 @@ impl Job {
         loc_addr: u32,
         settings: Settings,
         quota: UserQuota,
+        reclaimer: Reclaimer<'_>,
         shared: &DeviceResources,
     ) -> Result<Arc<Self>> {
         let device = address.device();
         check_kernel_mode(device)?;
-        let charges = (quota.charge(Resource::Jobs, 1)?, ObjectCharge::new(device)?);
+        let charges = (
+            quota.charge(Resource::Jobs, 1)?,
+            reclaimer.charge_object(device)?,
+        );
         let lane_size = LaneSize::new(settings.q_depth, settings.num_conn, device.limits());
         let (first_gid_index, link) = (address.index()?, address.link()?);
         let pd = ProtectionDomain::new(device)?;
@@ -201,7 +205,11 @@ impl Job {
     }
 
     /// Finds or makes the connection to `peer`. `EEXIST` if it exists with other attributes.
-    pub(crate) fn get_connection(this: &Arc<Self>, peer: Peer) -> Result<ConnectionRef> {
+    pub(crate) fn get_connection(
+        this: &Arc<Self>,
+        peer: Peer,
+        reclaimer: Reclaimer<'_>,
+    ) -> Result<ConnectionRef> {
         let connections = &mut *this.connections.lock();
         let newest = (peer.id(), Reverse(u64::MAX));
         let mut cursor = connections.entries.cursor_lower_bound_mut(&newest);
@@ -213,7 +221,7 @@ impl Job {
                 entry.holders += 1;
                 entry.connection.clone()
             }
-            _ => this.add(connections, peer).map_err(|error| {
+            _ => this.add(connections, peer, reclaimer).map_err(|error| {
                 if error != ENOMEM {
                     let (device, peer) = (this.endpoint.address.device(), peer.id());
                     limited!(pr_warn!(
@@ -229,9 +237,19 @@ impl Job {
         })
     }
 
-    fn add(&self, connections: &mut Connections, peer: Peer) -> Result<Shared<Connection>> {
+    fn add(
+        &self,
+        connections: &mut Connections,
+        peer: Peer,
+        reclaimer: Reclaimer<'_>,
+    ) -> Result<Shared<Connection>> {
         connections.last_conn_handle += 1;
-        let connection = Connection::new(&self.endpoint, peer, connections.last_conn_handle)?;
+        let connection = Connection::new(
+            &self.endpoint,
+            peer,
+            connections.last_conn_handle,
+            reclaimer,
+        )?;
         let entry = Entry {
             connection: connection.clone(),
             holders: 1,

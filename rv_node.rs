@@ -5,11 +5,16 @@
 use crate::{
     abstractions::{
         actor::Actor,
-        rdma::device::{Device, NAME_SIZE},
+        process,
+        rdma::{
+            cgroup::CgroupId,
+            device::{Device, NAME_SIZE},
+        },
         shared::Shared,
     },
     rv_attachment::{Attachment, FileId},
     rv_device::Adapter,
+    rv_mr_cache::{Cache, Limit, Sharers},
     rv_quota::Quotas,
     rv_table::collect,
 };
@@ -100,6 +105,15 @@ impl Node {
         self.registry.lock().files.remove(&file.id);
     }
 
+    /// The other users of the limits of `file`.
+    pub(crate) fn sharers_of(&self, file: &Attachment) -> NodeSharers<'_> {
+        NodeSharers {
+            node: self,
+            device: file.id.device,
+            job: file.rank.map(|rank| rank.job),
+        }
+    }
+
     /// The devices that the caller may use, with their numbers.
     pub(crate) fn visible_devices(&self) -> Result<KVVec<(u64, Actor<Adapter>)>> {
         let registry = self.registry.lock();
@@ -122,18 +136,49 @@ impl Node {
                 .cloned(),
         )
     }
+}
 
-    /// Unpins up to about `bytes` of idle memory in any one file of the calling process.
+/// The other users of the limits of a caller who uses this device, and is in this job.
+pub(crate) struct NodeSharers<'a> {
+    pub(crate) node: &'a Node,
+    pub(crate) device: u64,
+    pub(crate) job: Option<u64>,
+}
+
+impl NodeSharers<'_> {
+    /// Whether the entries of `file` count against `limit`, and the caller may evict them.
     ///
-    /// Returns whether there was some.
-    pub(crate) fn evict_for_caller(&self, bytes: u64) -> bool {
-        let mut own = KVec::new();
-        for file in self.registry.lock().files.values() {
-            if file.cache.is_owner() && own.push(file.clone(), GFP_KERNEL).is_err() {
-                break;
-            }
+    /// A rank that has no idle entry would starve beside one that has many, so the limits that
+    /// ranks share reach to the same user's other processes.
+    fn shares(&self, limit: Limit, file: &Attachment) -> bool {
+        let (is_own, is_on_device) = (file.cache.is_owner(), file.id.device == self.device);
+        let is_of_user = file.owner.uid() == process::uid();
+        // Which ancestor has the limit is not known, but it is one that a job's ranks have in common.
+        let is_in_cgroup = || {
+            file.cgroup == CgroupId::current() || file.rank.is_some_and(|r| Some(r.job) == self.job)
+        };
+        match limit {
+            Limit::Memlock(_) => is_own,
+            Limit::Cgroup => is_on_device && (is_own || (is_of_user && is_in_cgroup())),
+            Limit::Device => is_on_device && (is_own || is_of_user),
         }
-        let evicts = |file: &Shared<Attachment>| file.cache.evict_oldest(bytes, 1).count != 0;
-        own.iter().any(evicts)
+    }
+}
+
+impl Sharers for NodeSharers<'_> {
+    fn any_cache(&self, limit: Limit, visit: &mut dyn FnMut(&Cache) -> bool) -> bool {
+        let registry = self.node.registry.lock();
+        let files = registry.files.values();
+        let files = collect(files.filter(|file| self.shares(limit, file)).cloned());
+        drop(registry);
+        let caches = || files.iter().flatten().map(|file| &file.cache);
+        caches().any(|cache| cache.is_owner() && visit(cache))
+            || caches().any(|cache| !cache.is_owner() && visit(cache))
+    }
+
+    fn destroy_spare_mrs(&self) -> bool {
+        let adapter = self.node.registry.lock().devices.get(&self.device).cloned();
+        let jobs = adapter.and_then(|adapter| adapter.jobs(|_| true).ok());
+        jobs.iter().flatten().any(|job| job.pool.destroy_spares())
     }
 }

@@ -18,7 +18,6 @@
 #include <rdma/ib_addr.h>
 #include <rdma/ib_cache.h>
 #include <rdma/ib_cm.h>
-#include <rdma/ib_umem.h>
 #include <rdma/ib_verbs.h>
 
 #ifdef CONFIG_INFINIBAND_RV_USER_MR
@@ -121,10 +120,68 @@ void *rv_helper_vzalloc_accounted(unsigned long size)
 	return __vmalloc(size, GFP_KERNEL_ACCOUNT | __GFP_ZERO | __GFP_NOWARN);
 }
 
-void rv_helper_mmu_interval_set_seq(struct mmu_interval_notifier *sub,
-				    unsigned long seq)
+struct mmu_notifier *rv_helper_mmu_notifier_get(const struct mmu_notifier_ops *ops,
+						struct mm_struct *mm)
 {
-	mmu_interval_set_seq(sub, seq);
+	return mmu_notifier_get(ops, mm);
+}
+
+void rv_helper_block_signals(sigset_t *before)
+{
+	sigset_t catchable;
+
+	siginitsetinv(&catchable, sigmask(SIGKILL) | sigmask(SIGSTOP));
+	sigprocmask(SIG_BLOCK, &catchable, before);
+}
+
+void rv_helper_restore_signals(sigset_t *before)
+{
+	sigprocmask(SIG_SETMASK, before, NULL);
+}
+
+int rv_helper_pin_pages_long_term(unsigned long start, int count, bool writable,
+				  struct page **pages)
+{
+	return pin_user_pages_fast(start, count, FOLL_LONGTERM | (writable ? FOLL_WRITE : 0),
+				   pages);
+}
+
+/* Callers only compare the addresses of the pages. */
+static long put_found(struct page **pages, long found)
+{
+	for (long i = 0; i < found; i++)
+		put_page(pages[i]);
+	return found;
+}
+
+long rv_helper_find_accessible_pages(unsigned long start, int count, struct page **pages)
+{
+	return put_found(pages, get_user_pages_fast_only(start, count, 0, pages));
+}
+
+long rv_helper_find_mapped_pages(struct mm_struct *mm, unsigned long start,
+				 unsigned long count, struct page **pages)
+{
+	return put_found(pages, get_user_pages_remote(mm, start, count,
+						      FOLL_NOFAULT | FOLL_FORCE, pages, NULL));
+}
+
+/* It never overshoots, so a request that fails makes no other one fail. */
+bool rv_helper_try_charge_pinned(struct mm_struct *mm, unsigned long pages)
+{
+	unsigned long limit = rlimit(RLIMIT_MEMLOCK) >> PAGE_SHIFT;
+	s64 pinned = atomic64_read(&mm->pinned_vm);
+
+	do {
+		if (pinned + pages > limit && !capable(CAP_IPC_LOCK))
+			return false;
+	} while (!atomic64_try_cmpxchg(&mm->pinned_vm, &pinned, pinned + pages));
+	return true;
+}
+
+void rv_helper_uncharge_pinned(struct mm_struct *mm, unsigned long pages)
+{
+	atomic64_sub(pages, &mm->pinned_vm);
 }
 
 struct mm_struct *rv_helper_current_mm(void)
@@ -375,9 +432,36 @@ void rv_helper_ib_update_fast_reg_key(struct ib_mr *mr, u8 key)
 	ib_update_fast_reg_key(mr, key);
 }
 
-struct ib_umem *rv_helper_ib_umem_get_va(struct ib_device *device,
-					 unsigned long addr, size_t size,
-					 int access)
+/* These two map pages as ib_umem_get() does. */
+
+int rv_helper_ib_dma_map_pages(struct ib_device *device, struct sg_table *table,
+			       struct page **pages, unsigned int count)
 {
-	return ib_umem_get_va(device, addr, size, access);
+	int error;
+
+	if (device->cc_dma_bounce)
+		return -EOPNOTSUPP;
+	error = sg_alloc_table_from_pages_segment(table, pages, count, 0,
+						  (unsigned long)count << PAGE_SHIFT,
+						  ib_dma_max_seg_size(device), GFP_KERNEL);
+	if (!error)
+		error = ib_dma_map_sgtable_attrs(device, table, DMA_BIDIRECTIONAL,
+						 DMA_ATTR_REQUIRE_COHERENT);
+	if (error)
+		sg_free_table(table);
+	return error;
 }
+
+void rv_helper_ib_dma_unmap_pages(struct ib_device *device, struct sg_table *table)
+{
+	ib_dma_unmap_sgtable_attrs(device, table, DMA_BIDIRECTIONAL, DMA_ATTR_REQUIRE_COHERENT);
+	sg_free_table(table);
+}
+
+#ifdef CONFIG_CGROUP_RDMA
+u64 rv_helper_current_rdma_cgroup_id(void)
+{
+	guard(rcu)();
+	return task_css(current, rdma_cgrp_id)->serial_nr;
+}
+#endif

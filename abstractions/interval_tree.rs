@@ -16,6 +16,12 @@ pub(crate) struct Interval {
 }
 
 impl Interval {
+    /// Every address.
+    pub(crate) const ALL: Self = Self {
+        start: 0,
+        last: usize::MAX,
+    };
+
     /// How many addresses it has, or `usize::MAX` if that is more.
     #[inline]
     pub(crate) fn len(self) -> usize {
@@ -25,11 +31,6 @@ impl Interval {
     /// Whether all of `other` lies in this interval.
     pub(crate) fn contains(self, other: Self) -> bool {
         self.start <= other.start && other.last <= self.last
-    }
-
-    /// Whether the two have an address in common.
-    pub(crate) fn overlaps(self, other: Self) -> bool {
-        self.start <= other.last && other.start <= self.last
     }
 }
 
@@ -62,15 +63,17 @@ pub(crate) struct IntervalTree<V: Copy + PartialEq> {
 // SAFETY: The tree owns its nodes, and nothing in them is tied to a thread but the values.
 unsafe impl<V: Copy + PartialEq + Send> Send for IntervalTree<V> {}
 
-impl<V: Copy + PartialEq> IntervalTree<V> {
+impl<V: Copy + PartialEq> Default for IntervalTree<V> {
     /// An empty tree. It may be moved: no node points back at the root.
-    pub(crate) fn new() -> Self {
+    fn default() -> Self {
         Self {
             root: Default::default(),
             _values: PhantomData,
         }
     }
+}
 
+impl<V: Copy + PartialEq> IntervalTree<V> {
     /// Adds an interval.
     pub(crate) fn insert(&mut self, node: Node<V>, interval: Interval, value: V) {
         let links = bindings::interval_tree_node {
@@ -122,25 +125,27 @@ impl<V: Copy + PartialEq> IntervalTree<V> {
             .map(|(_, value)| value)
     }
 
-    /// Removes one interval that contains `interval` and has this value, if there is one.
-    pub(crate) fn remove(&mut self, interval: Interval, value: V) -> bool {
-        let found = self
+    /// Removes `interval` with this value, if it is there, and returns its memory.
+    pub(crate) fn remove(&mut self, interval: Interval, value: V) -> Option<Node<V>> {
+        let (node, _) = self
             .search(interval.start, interval.last)
-            .find(|(_, candidate)| *candidate == value);
-        // SAFETY: The node was just found in this tree.
-        found.map(|(node, _)| unsafe { self.free(node) }).is_some()
+            .find(|&(node, candidate)| {
+                // SAFETY: The node was just found in this tree.
+                let links = unsafe { &(*node).links };
+                candidate == value && (links.start, links.last) == (interval.start, interval.last)
+            })?;
+        // SAFETY: As above.
+        Some(unsafe { self.unlink(node) })
     }
 
-    /// Unlinks and frees a node.
-    ///
     /// # Safety
     ///
     /// `node` must be in this tree.
-    unsafe fn free(&mut self, node: *mut Linked<V>) {
+    unsafe fn unlink(&mut self, node: *mut Linked<V>) -> Node<V> {
         // SAFETY: By the invariant the node is a box that the tree owned until now.
         unsafe {
             bindings::interval_tree_remove(node.cast(), &mut self.root);
-            drop(KBox::from_raw(node));
+            Node(KBox::from_raw(node.cast()))
         }
     }
 }
@@ -149,7 +154,7 @@ impl<V: Copy + PartialEq> Drop for IntervalTree<V> {
     fn drop(&mut self) {
         while !self.root.rb_leftmost.is_null() {
             // SAFETY: The leftmost node is in the tree, and a node starts with its `rb_node`.
-            unsafe { self.free(self.root.rb_leftmost.cast()) };
+            unsafe { self.unlink(self.root.rb_leftmost.cast()) };
         }
     }
 }

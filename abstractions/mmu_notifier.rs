@@ -1,75 +1,223 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Following changes to a process's address space.
+//! Following which pages a process has mapped.
+//!
+//! An interval notifier is not told when a change ends. It can only wait until no change at all is
+//! under way in the address space, which a busy process can put off for ever. So this uses a plain
+//! notifier, which all observers of one address space share, and nothing here waits for a change.
 //!
 //! C header: `include/linux/mmu_notifier.h`
 
-use super::{bindings, interval_tree::Interval};
-use kernel::{error::to_result, prelude::*, task::might_sleep, types::Opaque};
+use super::{bindings, interval_tree::Interval, process, shared::Shared};
+use core::ptr::NonNull;
+use kernel::{
+    error::from_err_ptr,
+    mm::Mm,
+    prelude::*,
+    rbtree::{RBTree, RBTreeNodeReservation},
+    sync::{
+        atomic::{Acquire, Atomic, Full, Relaxed},
+        new_spinlock, SpinLock,
+    },
+    types::Opaque,
+};
 
-/// Is told of changes to an address space.
-pub(crate) trait Observer: Send + Sync + 'static {
-    /// The pages in `range` are about to be unmapped, replaced or protected.
-    ///
-    /// This can be called from memory reclaim, so it may neither sleep nor allocate.
-    fn invalidate(&self, range: Interval);
+/// What a change does to its range. One that only alters protection is not reported.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Change {
+    /// The mapping goes.
+    Unmap,
+    /// Any of its pages may be dropped or replaced. Often none is: the kernel says the same before
+    /// it splits a huge page or an area, or finds that a page is pinned and cannot be moved.
+    Clear,
 }
 
+impl Change {
+    fn decode(range: &bindings::mmu_notifier_range) -> Option<(Self, Interval)> {
+        let change = match range.event {
+            // A write fault that copies a page after one of these is a change of its own.
+            bindings::MMU_NOTIFY_PROTECTION_VMA
+            | bindings::MMU_NOTIFY_PROTECTION_PAGE
+            | bindings::MMU_NOTIFY_SOFT_DIRTY => return None,
+            bindings::MMU_NOTIFY_UNMAP => Self::Unmap,
+            _ => Self::Clear,
+        };
+        let (start, last) = (range.start, range.end.checked_sub(1)?);
+        (start <= last).then_some((change, Interval { start, last }))
+    }
+}
+
+/// Is told of changes to an address space, under a spinlock and also from memory reclaim.
+pub(crate) trait Observer: Send + Sync + Unpin + 'static {
+    /// `range` is about to change.
+    fn change_begins(&self, change: Change, range: Interval);
+
+    /// A change of `range` is over. It may have begun before the observer subscribed.
+    fn change_ended(&self, range: Interval);
+}
+
+/// A moment at which no change was under way in an address space.
+#[derive(Clone, Copy)]
+pub(crate) struct Epoch(u64);
+
+/// What the subscriptions to one address space share.
 #[pin_data]
-#[repr(C)]
-struct Subscription<T> {
+struct Subscribers<T> {
     #[pin]
-    notifier: Opaque<bindings::mmu_interval_notifier>,
-    observer: T,
+    observers: SpinLock<RBTree<u64, T>>,
+    last_key: Atomic<u64>,
+    /// Counts a change before any observer hears that it begins.
+    begun: Atomic<u64>,
+    /// Counts a change before any observer hears that it has ended.
+    ended: Atomic<u64>,
 }
 
-/// A subscription to all of one address space. Dropping sleeps.
+/// The core counts the users of this, and frees it once its last callback has returned.
+#[repr(C)]
+struct Notifier<T> {
+    raw: Opaque<bindings::mmu_notifier>,
+    /// As a [`Shared`] value, it also keeps the module loaded until then.
+    subscribers: Shared<Subscribers<T>>,
+}
+
+impl<T: Observer> Notifier<T> {
+    const OPS: &'static bindings::mmu_notifier_ops = &bindings::mmu_notifier_ops {
+        release: Some(Self::release),
+        invalidate_range_start: Some(Self::range_start),
+        invalidate_range_end: Some(Self::range_end),
+        alloc_notifier: Some(Self::alloc),
+        free_notifier: Some(Self::free),
+        // SAFETY: The other fields are optional function pointers.
+        ..unsafe { core::mem::zeroed() }
+    };
+
+    fn new() -> Result<KBox<Self>> {
+        let subscribers = Shared::pin_init(pin_init!(Subscribers {
+            observers <- new_spinlock!(RBTree::new()),
+            last_key: Atomic::new(0),
+            begun: Atomic::new(0),
+            ended: Atomic::new(0),
+        }))?;
+        let raw = Opaque::zeroed();
+        Ok(KBox::new(Self { raw, subscribers }, GFP_KERNEL_ACCOUNT)?)
+    }
+
+    extern "C" fn alloc(_mm: *mut bindings::mm_struct) -> *mut bindings::mmu_notifier {
+        Self::new().map_or_else(Error::to_ptr, |notifier| KBox::into_raw(notifier).cast())
+    }
+
+    /// # Safety
+    ///
+    /// `raw` must come from [`Self::alloc`], and have no user left.
+    unsafe extern "C" fn free(raw: *mut bindings::mmu_notifier) {
+        // SAFETY: Guaranteed by the caller. Dropping it does not sleep.
+        drop(unsafe { KBox::from_raw(raw.cast::<Self>()) });
+    }
+
+    /// # Safety
+    ///
+    /// `raw` must come from [`Self::alloc`], and not be freed during `'a`.
+    unsafe fn subscribers<'a>(raw: *mut bindings::mmu_notifier) -> &'a Subscribers<T> {
+        // SAFETY: Guaranteed by the caller. `raw` is the first field.
+        unsafe { &(*raw.cast::<Self>()).subscribers }
+    }
+
+    /// # Safety
+    ///
+    /// Only the core may call this, as a member of [`Self::OPS`].
+    unsafe extern "C" fn range_start(
+        raw: *mut bindings::mmu_notifier,
+        range: *const bindings::mmu_notifier_range,
+    ) -> c_int {
+        // SAFETY: Both are valid during a callback.
+        let (subscribers, range) = unsafe { (Self::subscribers(raw), &*range) };
+        if let Some((change, range)) = Change::decode(range) {
+            subscribers.begin(change, range);
+        }
+        0
+    }
+
+    /// # Safety
+    ///
+    /// Only the core may call this, as a member of [`Self::OPS`].
+    unsafe extern "C" fn range_end(
+        raw: *mut bindings::mmu_notifier,
+        range: *const bindings::mmu_notifier_range,
+    ) {
+        // SAFETY: Both are valid during a callback.
+        let (subscribers, range) = unsafe { (Self::subscribers(raw), &*range) };
+        if let Some((_, range)) = Change::decode(range) {
+            subscribers.end(range);
+        }
+    }
+
+    /// The process has exited. That is a change which never ends.
+    ///
+    /// # Safety
+    ///
+    /// Only the core may call this, as a member of [`Self::OPS`].
+    unsafe extern "C" fn release(raw: *mut bindings::mmu_notifier, _mm: *mut bindings::mm_struct) {
+        // SAFETY: It is valid during a callback.
+        unsafe { Self::subscribers(raw) }.begin(Change::Unmap, Interval::ALL);
+    }
+}
+
+impl<T: Observer> Subscribers<T> {
+    fn begin(&self, change: Change, range: Interval) {
+        self.begun.fetch_add(1, Full);
+        for observer in self.observers.lock().values() {
+            observer.change_begins(change, range);
+        }
+    }
+
+    fn end(&self, range: Interval) {
+        self.ended.fetch_add(1, Full);
+        for observer in self.observers.lock().values() {
+            observer.change_ended(range);
+        }
+    }
+}
+
+/// An address space whose changes are counted. Dropping never sleeps.
 ///
 /// # Invariants
 ///
-/// The notifier is inserted for `mm`, and so holds a reference to that structure.
+/// `notifier` is a `Notifier<T>` that is registered for `mm`, and this value is one of its users.
+/// So it holds a reference to that structure.
 pub(crate) struct AddressSpace<T: Observer> {
-    subscription: Pin<KBox<Subscription<T>>>,
+    notifier: NonNull<Notifier<T>>,
     mm: *mut bindings::mm_struct,
 }
 
-// SAFETY: The notifier may be used and removed from any thread, and `T` is `Send` and `Sync`.
+// SAFETY: The notifier may be used and put on any thread, and `T` is `Send` and `Sync`.
 unsafe impl<T: Observer> Send for AddressSpace<T> {}
 // SAFETY: As above.
 unsafe impl<T: Observer> Sync for AddressSpace<T> {}
 
 impl<T: Observer> AddressSpace<T> {
-    const OPS: &'static bindings::mmu_interval_notifier_ops =
-        &bindings::mmu_interval_notifier_ops {
-            invalidate: Some(Self::invalidate),
-            // SAFETY: The other fields are optional function pointers.
-            ..unsafe { core::mem::zeroed() }
-        };
-
-    /// Follows the address space of the calling process. `EINTR` if a signal is pending.
-    pub(crate) fn follow_current(observer: T) -> Result<Self> {
+    /// That of the calling process.
+    ///
+    /// `EINTR` if the caller is being killed, stopped or frozen, or has other work of the kernel's
+    /// to do first.
+    pub(crate) fn current() -> Result<Self> {
         let mm = current!().mm().ok_or(EINVAL)?.as_raw().cast();
-        let subscription = KBox::pin_init(
-            pin_init!(Subscription {
-                notifier <- Opaque::zeroed(),
-                observer,
-            }),
-            GFP_KERNEL_ACCOUNT,
-        )?;
-        let notifier = subscription.notifier.get();
-        // SAFETY: `mm` is the caller's own, so it has a user. The notifier is pinned, and is
-        // removed before it is freed.
-        to_result(unsafe {
-            bindings::mmu_interval_notifier_insert(notifier, mm, 0, usize::MAX, Self::OPS)
+        // Registering takes a lock for each area, and starts again after any signal. It might never
+        // get through between two ticks of a profiler.
+        let raw = process::with_signals_blocked(|| {
+            // SAFETY: `mm` is the caller's own, so it has a user.
+            from_err_ptr(unsafe { bindings::mmu_notifier_get(Notifier::<T>::OPS, mm) })
         })?;
-        // INVARIANT: It has just been inserted.
-        Ok(Self { subscription, mm })
+        // INVARIANT: The core has found or made a notifier with these operations.
+        Ok(Self {
+            notifier: NonNull::new(raw.cast()).ok_or(EINVAL)?,
+            mm,
+        })
     }
 
-    /// The observer.
     #[inline]
-    pub(crate) fn observer(&self) -> &T {
-        &self.subscription.observer
+    fn subscribers(&self) -> &Subscribers<T> {
+        // SAFETY: By the invariant it lives as long as `self`.
+        unsafe { Notifier::subscribers(self.notifier.as_ptr().cast()) }
     }
 
     /// Whether the caller runs in this address space.
@@ -80,42 +228,55 @@ impl<T: Observer> AddressSpace<T> {
         self.mm == unsafe { bindings::current_mm() }
     }
 
-    /// Sleeps until the changes that the observer has been told of so far have been made.
-    pub(crate) fn wait_for_changes(&self) {
-        // SAFETY: By the invariant, the notifier is inserted.
-        unsafe { bindings::mmu_interval_read_begin(self.subscription.notifier.get()) };
+    /// The kernel's structure.
+    pub(crate) fn mm(&self) -> &Mm {
+        // SAFETY: By the invariant there is a reference for as long as `self` lives.
+        unsafe { Mm::from_raw(self.mm.cast()) }
     }
 
-    /// The notifier's callback.
+    /// The present moment, unless a change is under way.
+    #[inline]
+    pub(crate) fn epoch(&self) -> Option<Epoch> {
+        // Registering excludes all changes, so the notifier sees both ends of each.
+        let ended = self.subscribers().ended.load(Acquire);
+        (self.subscribers().begun.load(Acquire) == ended).then_some(Epoch(ended))
+    }
+
+    /// Whether there is an `epoch`, and no change has begun since.
     ///
-    /// # Safety
-    ///
-    /// Only the MMU notifier core may call this, for a notifier inserted with [`Self::OPS`].
-    unsafe extern "C" fn invalidate(
-        notifier: *mut bindings::mmu_interval_notifier,
-        range: *const bindings::mmu_notifier_range,
-        sequence: c_ulong,
-    ) -> bool {
-        // SAFETY: The notifier is the first field of a `Subscription<T>`, which outlives its
-        // callbacks, and `range` is valid during this one.
-        let (subscription, range) = unsafe { (&*notifier.cast::<Subscription<T>>(), &*range) };
-        // SAFETY: This is the callback. The observer's own lock orders this before whatever learns
-        // of the change from it.
-        unsafe { bindings::mmu_interval_set_seq(notifier, sequence) };
-        if range.start < range.end {
-            subscription.observer.invalidate(Interval {
-                start: range.start,
-                last: range.end - 1,
-            });
-        }
-        true
+    /// If that is so under a lock which an observer takes, the pages that were seen after `epoch`
+    /// stay mapped until that observer is told otherwise.
+    #[inline]
+    pub(crate) fn is_unchanged_since(&self, epoch: Option<Epoch>) -> bool {
+        epoch.is_some_and(|epoch| self.subscribers().begun.load(Acquire) == epoch.0)
+    }
+
+    /// Tells `observer` of every change that begins or ends from now on.
+    pub(crate) fn subscribe(&self, observer: T) -> Result<Subscription<T>> {
+        // SAFETY: By the invariant the notifier is alive.
+        let subscribers = unsafe { self.notifier.as_ref() }.subscribers.clone();
+        let key = subscribers.last_key.fetch_add(1, Relaxed);
+        let node = RBTreeNodeReservation::new(GFP_KERNEL_ACCOUNT)?.into_node(key, observer);
+        subscribers.observers.lock().insert(node);
+        Ok(Subscription { subscribers, key })
     }
 }
 
 impl<T: Observer> Drop for AddressSpace<T> {
     fn drop(&mut self) {
-        might_sleep();
-        // SAFETY: By the invariant it is inserted. This waits for callbacks in progress.
-        unsafe { bindings::mmu_interval_notifier_remove(self.subscription.notifier.get()) };
+        // SAFETY: By the invariant this is a user, and it makes no further use.
+        unsafe { bindings::mmu_notifier_put(self.notifier.as_ptr().cast()) };
+    }
+}
+
+/// Keeps an observer informed while its [`AddressSpace`] exists. Dropping it drops the observer.
+pub(crate) struct Subscription<T: Observer> {
+    subscribers: Shared<Subscribers<T>>,
+    key: u64,
+}
+
+impl<T: Observer> Drop for Subscription<T> {
+    fn drop(&mut self) {
+        let _dropped_after_unlocking = self.subscribers.observers.lock().remove_node(&self.key);
     }
 }

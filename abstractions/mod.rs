@@ -26,4 +26,5 @@ pub(crate) mod rdma;
 pub(crate) mod rv;
 pub(crate) mod shared;
 pub(crate) mod user_buffer;
+pub(crate) mod user_pages;
 pub(crate) mod wait;

@@ -103,24 +103,15 @@ pub(crate) fn total_memory() -> usize {
     unsafe { bindings::totalram_pages() }.saturating_mul(PAGE_SIZE)
 }
 
-/// What the caller has pinned and may pin, in bytes.
-pub(crate) struct Memlock {
-    pub(crate) pinned: usize,
-    pub(crate) limit: usize,
-}
-
-impl Memlock {
-    /// `None` if `RLIMIT_MEMLOCK` does not bind the caller.
-    pub(crate) fn current() -> Option<Self> {
-        let mm = current!().mm()?.as_raw();
-        // SAFETY: `mm` is the caller's own, and the other two calls only look at the caller.
-        unsafe {
-            (!bindings::may_exceed_memlock()).then(|| Self {
-                pinned: (bindings::pinned_pages(mm.cast()) as usize).saturating_mul(PAGE_SIZE),
-                limit: bindings::memlock_limit(),
-            })
-        }
-    }
+/// Runs `work` with every signal blocked that a process can catch. They are delivered afterwards.
+pub(super) fn with_signals_blocked<R>(work: impl FnOnce() -> R) -> R {
+    let mut before = bindings::sigset_t::default();
+    // SAFETY: `before` is writable.
+    unsafe { bindings::block_signals(&mut before) };
+    let result = work();
+    // SAFETY: `before` is readable.
+    unsafe { bindings::restore_signals(&mut before) };
+    result
 }
 
 /// A memory cgroup. Dropping never sleeps.

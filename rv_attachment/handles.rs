@@ -6,6 +6,7 @@ use crate::{
     abstractions::shared::Shared,
     rv_conn::{Connection, Peer, PeerId},
     rv_job::{ConnectionRef, Job},
+    rv_mr_cache::Reclaimer,
     rv_table::{Storage, Table},
 };
 use core::mem::take;
@@ -58,7 +59,12 @@ impl Handles {
     }
 
     /// Makes a handle for the connection of `job` to `peer`. Returns it, and the `conn_handle`.
-    pub(crate) fn create(&self, job: &Arc<Job>, peer: Peer) -> Result<(u64, u64)> {
+    pub(crate) fn create(
+        &self,
+        job: &Arc<Job>,
+        peer: Peer,
+        reclaimer: Reclaimer<'_>,
+    ) -> Result<(u64, u64)> {
         let mut refs = self.refs.lock();
         if refs.by_peer.get(&peer.id()).is_some() {
             return Err(EBUSY);
@@ -72,7 +78,7 @@ impl Handles {
             let storage = Storage::new(slots)?;
             let _left_over = self.table.lock().grow(storage);
         }
-        let reference = Job::get_connection(job, peer)?;
+        let reference = Job::get_connection(job, peer, reclaimer)?;
         let inserted = self.table.lock().insert(reference.connection.clone());
         let (handle, _) = inserted.map_err(|_| ENOMEM)?;
         let conn_handle = reference.connection.conn_handle;

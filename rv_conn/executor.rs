@@ -46,12 +46,10 @@ impl Executor {
         context: Context,
         machine: Machine,
         channel: &Shared<Channel>,
+        object: ObjectCharge,
     ) -> Result<Self> {
         let endpoint = &context.endpoint;
-        let charges = (
-            endpoint.quota.charge(Resource::Lanes, 1)?,
-            ObjectCharge::new(endpoint.address.device())?,
-        );
+        let charges = (endpoint.quota.charge(Resource::Lanes, 1)?, object);
         let cq = CqPool::reserve(&endpoint.cqs, channel)?;
         Ok(Self {
             machine,

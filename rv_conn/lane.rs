@@ -15,6 +15,7 @@ use crate::{
     abstractions::{
         actor::{Actor, Task, Waker},
         rdma::{
+            cgroup::ObjectCharge,
             cm::{CmEventKind, ConnectionId},
             listener::Incoming,
             path::Path,
@@ -79,6 +80,7 @@ impl Lane {
         peer: PeerId,
         role: Role,
         id: LaneId,
+        object: ObjectCharge,
     ) -> Result<(Actor<Self>, Shared<Channel>)> {
         let machine = Machine::new(role, endpoint.settings.recovery_time().is_some());
         let stats = new_spinlock!(LaneStats::new(id, machine.state()));
@@ -102,7 +104,7 @@ impl Lane {
             lane.waker(),
         )?;
         let executor = KBox::new(
-            Executor::new(context, machine, &channel)?,
+            Executor::new(context, machine, &channel, object)?,
             GFP_KERNEL_ACCOUNT,
         )?;
         let entry = (lane.clone(), channel.clone());

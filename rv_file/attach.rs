@@ -7,12 +7,13 @@ use crate::{
     abstractions::{
         rdma::{address::Gid, device::NAME_SIZE},
         rv::uapi::{self, rv_attach_params_in, rv_attach_params_out},
+        shared::Shared,
     },
     rv_attachment::Attachment,
     rv_conn::{JobKey, Settings},
     rv_device::{Adapter, JobParams},
-    rv_mr_cache::Backend,
-    rv_node::Reservation,
+    rv_mr_cache::{Backend, Cache, Owner, Reclaimer},
+    rv_node::{NodeSharers, Reservation},
     rv_params,
     rv_quota::UserQuota,
 };
@@ -127,9 +128,36 @@ impl File {
         if args.cache_mib == 0 {
             return Err(EINVAL);
         }
+        let (attachment, output) = self.join(args, quota)?;
+        let output_size = match self.version.load(Relaxed) {
+            FMR_SIZE_VERSION.. => size_of_val(&output),
+            _ => offset_of!(rv_attach_params_out, max_fmr_size),
+        };
+        // The node can detach the file by now, so a page fault here does not hold up its device.
+        uapi::write_prefix(argument, &output, output_size).inspect_err(|_| {
+            // Here and now, so that a retry does not find this attempt's index still taken.
+            attachment.release();
+            self.node.forget(&attachment);
+        })?;
+        self.attachment.populate(attachment);
+        Ok(())
+    }
+
+    fn join(
+        &self,
+        args: &AttachArgs,
+        quota: UserQuota,
+    ) -> Result<(Shared<Attachment>, rv_attach_params_out)> {
+        let owner = Owner::current()?;
         let (adapter, id) = self.node.find(&args.device_name)?;
         let room = Reservation::new(GFP_KERNEL_ACCOUNT)?;
-        let join = |job| Adapter::join(&adapter, job, quota, &self.ring);
+        let sharers = &NodeSharers {
+            node: &self.node,
+            device: id.device,
+            job: None,
+        };
+        let reclaimer = Reclaimer { own: None, sharers };
+        let join = |job| Adapter::join(&adapter, job, quota, reclaimer, &self.ring);
         let member = args.job.as_ref().map(join).transpose()?;
 
         let job = member.as_ref().map(|member| &member.job);
@@ -140,23 +168,15 @@ impl File {
             reconnect_timeout: job.map_or(0, |job| job.endpoint.settings.reconnect_timeout),
             max_fmr_size: u64::from(adapter.device().limits().fast_reg_pages) * PAGE_SIZE as u64,
         };
-        let output_size = match self.version.load(Relaxed) {
-            FMR_SIZE_VERSION.. => size_of_val(&output),
-            _ => offset_of!(rv_attach_params_out, max_fmr_size),
-        };
         let backend = Backend {
             device: adapter.device().clone(),
             pool: job.map(|job| job.pool.clone()),
             most_pooled_pages: args.most_pooled_pages,
         };
-        let (slots, cache_mib) = (args.ring_slots, args.cache_mib);
-        let attachment = Attachment::new(id, member, &self.ring, slots, cache_mib, backend)?;
-
-        uapi::write_prefix(argument, &output, output_size)
-            .and_then(|()| self.node.remember(&attachment, room))
-            // Here and now, so that a retry does not find this attempt's index still taken.
-            .inspect_err(|_| attachment.release())?;
-        self.attachment.populate(attachment);
-        Ok(())
+        let cache = Cache::new(id.serial, args.cache_mib, owner, backend)?;
+        let attachment = Attachment::new(id, member, &self.ring, args.ring_slots, cache)?;
+        let remembered = self.node.remember(&attachment, room);
+        remembered.inspect_err(|_| attachment.release())?;
+        Ok((attachment, output))
     }
 }

@@ -15,6 +15,7 @@ use crate::{
     rv_attachment::Attachment,
     rv_conn::{GlobalRoute, Peer},
     rv_device::Member,
+    rv_mr_cache::Reclaimer,
 };
 use kernel::prelude::*;
 
@@ -68,8 +69,11 @@ impl File {
         let input: rv_conn_create_params_in = uapi::read(argument)?;
         let attachment = self.attached()?;
         let handles = &attachment.handles;
-        let (handle, conn_handle) = attachment
-            .with_member(|member| handles.create(&member.job, parse_peer(&input, member)?))?;
+        let (own, sharers) = (Some(&attachment.cache), &self.node.sharers_of(attachment));
+        let reclaimer = Reclaimer { own, sharers };
+        let (handle, conn_handle) = attachment.with_member(|member| {
+            handles.create(&member.job, parse_peer(&input, member)?, reclaimer)
+        })?;
         let output = rv_conn_create_params_out {
             handle,
             conn_handle,

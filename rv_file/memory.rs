@@ -11,7 +11,7 @@ use crate::{
             rv_mem_params_out,
         },
     },
-    rv_mr_cache::{Evicted, MrParams},
+    rv_mr_cache::{Amount, MrParams},
     rv_params,
 };
 use kernel::{page::PAGE_SIZE, prelude::*};
@@ -54,7 +54,7 @@ impl File {
         let cache = &attachment.cache;
         let keys = match cache.hit(&request) {
             Some(keys) => keys,
-            None => cache.miss(&request, &|bytes| self.node.evict_for_caller(bytes))?,
+            None => cache.miss(&request, &self.node.sharers_of(attachment))?,
         };
         let output = rv_mem_params_out {
             mr_handle: keys.handle,
@@ -79,13 +79,13 @@ impl File {
         let input: rv_evict_params_in = uapi::read(argument)?;
         let cache = &self.owned()?.cache;
         let (search, amount) = (input.search(), input.amount());
-        let Evicted { bytes, count } = match u32::from(input.type_) {
+        let Amount { bytes, count } = match u32::from(input.type_) {
             uapi::RV_EVICT_TYPE_SEARCH_EXACT => {
                 let range = pages(search.addr, search.length).ok_or(ENOENT)?;
                 if !cache.evict_one(range, search.access) {
                     return Err(ENOENT);
                 }
-                Evicted {
+                Amount {
                     bytes: search.length,
                     count: 1,
                 }
@@ -103,7 +103,7 @@ impl File {
             }
             _ => return Err(EINVAL),
         };
-        let resv = 0;
+        let (count, resv) = (count.try_into().unwrap_or(u32::MAX), 0);
         uapi::write(argument, &rv_evict_params_out { bytes, count, resv })
     }
 }

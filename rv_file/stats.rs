@@ -5,6 +5,7 @@
 use super::File;
 use crate::{
     abstractions::{
+        interval_tree::Interval,
         rdma::cm::CmEventKind as Cm,
         rv::uapi::{
             self, rv_cache_stats_params_out, rv_conn_get_stats_params_in,
@@ -131,7 +132,10 @@ impl File {
     }
 
     pub(super) fn cache_stats(&self, argument: UserPtr) -> Result {
-        let counters = self.attached().map(|file| file.cache.counters());
+        let counters = self.attached().map(|file| {
+            file.cache.catch_up(Interval::ALL);
+            file.cache.counters()
+        });
         uapi::write(argument, &encode_cache(counters.unwrap_or_default()))
     }
 

@@ -3,7 +3,14 @@
 //! The bookkeeping of a cache: lookup, references, the order of eviction, and the counters.
 //!
 //! All of it runs under a spinlock, also in softirqs and in memory reclaim. So an entry that leaves
-//! the cache is only put on a list, from which a caller that may sleep takes its memory.
+//! the cache only changes its state, until a caller that may sleep takes its MR.
+
+mod changes;
+mod eviction;
+
+pub(super) use changes::Unconfirmed;
+pub(crate) use eviction::Amount;
+pub(super) use eviction::Victim;
 
 use super::mr::{Mr, MrParams};
 use crate::{
@@ -16,17 +23,62 @@ use crate::{
 };
 use kernel::prelude::*;
 
-/// The most entries in one cache.
-const MAX_ENTRIES: u32 = 1 << 18;
-
+/// An entry without references is on the idle list if its state is one of [`Self::USABLE`].
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum EntryState {
-    /// Gives hits. Without a reference, it is on the idle list.
+    /// Gives hits.
     Cached,
+    /// A change of its range may be under way. It gives a hit once its pages have been compared.
+    Changing,
+    /// The same after a change, so the background compares them.
+    Changed,
     /// Its pages have been replaced. It serves those who hold it, and goes with the last of them.
     Invalidated,
-    /// On the list of the dead.
+    /// Waits to be released.
     Dead,
+    /// Is being released, and has left the table.
+    Releasing,
+}
+
+impl EntryState {
+    /// Those in which an entry may yet give a hit.
+    const USABLE: [Self; 3] = [Self::Cached, Self::Changing, Self::Changed];
+}
+
+/// The entries in each state, by address.
+#[derive(Default)]
+struct Trees {
+    cached: IntervalTree<SlotId>,
+    changing: IntervalTree<SlotId>,
+    changed: IntervalTree<SlotId>,
+    invalidated: IntervalTree<SlotId>,
+    dead: IntervalTree<SlotId>,
+    releasing: IntervalTree<SlotId>,
+}
+
+impl Trees {
+    #[inline(always)]
+    fn get(&self, state: EntryState) -> &IntervalTree<SlotId> {
+        match state {
+            EntryState::Cached => &self.cached,
+            EntryState::Changing => &self.changing,
+            EntryState::Changed => &self.changed,
+            EntryState::Invalidated => &self.invalidated,
+            EntryState::Dead => &self.dead,
+            EntryState::Releasing => &self.releasing,
+        }
+    }
+
+    fn get_mut(&mut self, state: EntryState) -> &mut IntervalTree<SlotId> {
+        match state {
+            EntryState::Cached => &mut self.cached,
+            EntryState::Changing => &mut self.changing,
+            EntryState::Changed => &mut self.changed,
+            EntryState::Invalidated => &mut self.invalidated,
+            EntryState::Dead => &mut self.dead,
+            EntryState::Releasing => &mut self.releasing,
+        }
+    }
 }
 
 pub(super) struct Entry {
@@ -34,6 +86,8 @@ pub(super) struct Entry {
     access: u32,
     state: EntryState,
     users: u32,
+    /// Counts the changes that have ended while it was not trusted.
+    changes: u32,
     older: Option<SlotId>,
     newer: Option<SlotId>,
     /// Each other reference to it is a write in flight. They come and go only under the lock.
@@ -41,6 +95,13 @@ pub(super) struct Entry {
 }
 
 impl Entry {
+    /// Its length. It fits in the cache, so unlike `Interval::len` this needs no check.
+    #[inline]
+    fn bytes(&self) -> u64 {
+        let Interval { start, last } = self.range;
+        last.wrapping_sub(start).wrapping_add(1) as u64
+    }
+
     #[inline]
     fn references(&self) -> u32 {
         self.users.saturating_add(Shared::count(&self.mr) - 1)
@@ -85,14 +146,13 @@ pub(super) struct Entries {
     /// Names the cache in the trace.
     file: u64,
     table: Table<Entry>,
-    /// The entries that are [`EntryState::Cached`].
-    by_address: IntervalTree<SlotId>,
+    trees: Trees,
     oldest_idle: Option<SlotId>,
     newest_idle: Option<SlotId>,
-    /// Linked through `older`.
-    dead: Option<SlotId>,
-    /// The range that is being registered, until it is invalidated.
-    watched: Option<Interval>,
+    /// Those that are dead or being released.
+    leaving: Amount,
+    /// The background has yet to hear of an entry that has changed or died.
+    pub(super) has_new_work: bool,
     /// The writes in flight from all entries.
     writes: u32,
     /// No more may begin.
@@ -105,11 +165,11 @@ impl Entries {
         Self {
             file,
             table: Table::default(),
-            by_address: IntervalTree::new(),
+            trees: Trees::default(),
             oldest_idle: None,
             newest_idle: None,
-            dead: None,
-            watched: None,
+            leaving: Amount::default(),
+            has_new_work: false,
             writes: 0,
             is_closing: false,
             counters: CacheCounters {
@@ -131,20 +191,26 @@ impl Entries {
         self.table.into_values().map(|entry| entry.mr)
     }
 
-    /// Starts to watch a range that is about to be pinned.
-    pub(super) fn watch(&mut self, range: Interval) {
-        self.watched = Some(range);
-    }
-
-    /// Whether that range has been left alone since.
-    pub(super) fn is_undisturbed(&self) -> bool {
-        self.watched.is_some()
-    }
-
-    #[inline]
-    fn find_cached(&self, range: Interval, access: u32) -> impl Iterator<Item = SlotId> + '_ {
+    /// The entries in `state` that hold `range` and have that `access`.
+    #[inline(always)]
+    fn serving(
+        &self,
+        state: EntryState,
+        range: Interval,
+        access: u32,
+    ) -> impl Iterator<Item = SlotId> + '_ {
         let matches = move |id: &SlotId| self.table.get(*id).is_some_and(|e| e.1.access == access);
-        self.by_address.containing(range).filter(matches)
+        self.trees.get(state).containing(range).filter(matches)
+    }
+
+    fn set_state(&mut self, id: SlotId, state: EntryState) {
+        let Some(entry) = self.table.get_mut(id) else {
+            return;
+        };
+        let before = core::mem::replace(&mut entry.state, state);
+        if let Some(node) = self.trees.get_mut(before).remove(entry.range, id) {
+            self.trees.get_mut(state).insert(node, entry.range, id);
+        }
     }
 
     /// The entry that `handle` names, unless it is dead.
@@ -175,18 +241,19 @@ impl Entries {
         counters.max_inuse_bytes = counters.max_inuse_bytes.max(counters.inuse_bytes);
     }
 
-    /// Counts a reference that an entry is about to get.
+    /// Counts a reference on an entry, which `take` then takes.
     #[inline(always)]
-    fn acquire(&mut self, id: SlotId) -> Option<&mut Entry> {
+    fn acquire<R>(&mut self, id: SlotId, take: impl FnOnce(&mut Entry) -> R) -> Option<R> {
         let entry = self.table.get_mut(id)?;
         let references = entry.references();
         self.counters.max_refcount = self.counters.max_refcount.max(references.checked_add(1)?);
+        let taken = take(entry);
         if references == 0 {
-            let (older, newer, bytes) = (entry.older, entry.newer, entry.range.len());
+            let (older, newer, bytes) = (entry.older, entry.newer, entry.bytes());
             self.unlink_idle(older, newer);
-            self.count_in_use(bytes as u64);
+            self.count_in_use(bytes);
         }
-        self.table.get_mut(id)
+        Some(taken)
     }
 
     /// Drops `users` references, and has the entry idle or dead if that leaves none.
@@ -200,7 +267,7 @@ impl Entries {
             return;
         }
         self.counters.inuse -= 1;
-        self.counters.inuse_bytes -= entry.range.len() as u64;
+        self.counters.inuse_bytes -= entry.bytes();
         if entry.state == EntryState::Invalidated {
             self.counters.evict += 1;
             self.mark_dead(id);
@@ -214,79 +281,61 @@ impl Entries {
         }
     }
 
-    /// Puts an entry without references on the list of the dead. Returns its range.
-    #[cold]
-    fn mark_dead(&mut self, id: SlotId) -> Option<Interval> {
-        let entry = self.table.get_mut(id)?;
-        let (state, range, older, newer) = (entry.state, entry.range, entry.older, entry.newer);
-        entry.state = EntryState::Dead;
-        entry.older = self.dead.replace(id);
-        if state == EntryState::Cached {
-            self.by_address.remove(range, id);
-            self.unlink_idle(older, newer);
-        }
-        self.counters.count -= 1;
-        self.counters.cache_size -= range.len() as u64;
-        Some(range)
-    }
-
-    #[inline]
-    pub(super) fn has_dead(&self) -> bool {
-        self.dead.is_some()
-    }
-
-    pub(super) fn take_dead(&mut self) -> Option<Shared<Mr>> {
-        let entry = self.table.remove(self.dead?)?;
-        self.dead = entry.older;
-        Some(entry.mr)
-    }
-
     /// Takes a user reference on an entry that can serve `request`, if there is one.
     #[inline(always)]
     pub(super) fn hit(&mut self, request: &MrParams) -> Option<Keys> {
-        let id = self.find_cached(request.range, request.access).next()?;
-        self.acquire(id)?.users += 1;
+        let (range, access) = (request.range, request.access);
+        let id = self.serving(EntryState::Cached, range, access).next()?;
+        self.hit_on(id, request)
+    }
+
+    #[inline(always)]
+    fn hit_on(&mut self, id: SlotId, request: &MrParams) -> Option<Keys> {
+        let (handle, _) = self.table.get(id)?;
+        let keys = self.acquire(id, |entry| {
+            entry.users += 1;
+            Keys {
+                handle,
+                local: entry.mr.local_key,
+                remote: entry.mr.remote_key,
+            }
+        })?;
         self.counters.hit += 1;
         trace::cache_hit(self.file, request.range);
-        let (handle, entry) = self.table.get(id)?;
-        Some(Keys {
-            handle,
-            local: entry.mr.local_key,
-            remote: entry.mr.remote_key,
-        })
+        Some(keys)
     }
 
-    /// Whether one more entry of `bytes` fits.
-    pub(super) fn has_room_for(&self, bytes: u64) -> bool {
-        let limit = u64::from(self.counters.limit_cache_size) << 20;
-        self.counters.cache_size.saturating_add(bytes) <= limit && self.counters.count < MAX_ENTRIES
-    }
-
-    /// Adds the watched range with one user reference. It gives no hits if it has been disturbed.
+    /// Adds an entry with one user reference, if it fits. Unless the address space `is_unchanged`
+    /// since before its pages were pinned, they have to be compared.
     pub(super) fn insert(
         &mut self,
         request: &MrParams,
         mr: Shared<Mr>,
         node: Node<SlotId>,
+        is_unchanged: bool,
     ) -> Result<Keys, Shared<Mr>> {
+        if !self.has_room_for(request.range) {
+            self.counters.full += 1;
+            return Err(mr);
+        }
         let (local, remote) = (mr.local_key, mr.remote_key);
-        let state = match self.watched.take() {
-            Some(_) => EntryState::Cached,
-            None => EntryState::Invalidated,
+        let state = match is_unchanged {
+            true => EntryState::Cached,
+            false => EntryState::Changed,
         };
         let entry = Entry {
             range: request.range,
             access: request.access,
             state,
             users: 1,
+            changes: 0,
             older: None,
             newer: None,
             mr,
         };
         let (handle, id) = self.table.insert(entry).map_err(|entry| entry.mr)?;
-        if state == EntryState::Cached {
-            self.by_address.insert(node, request.range, id);
-        }
+        self.trees.get_mut(state).insert(node, request.range, id);
+        self.has_new_work |= !is_unchanged;
         let bytes = request.range.len() as u64;
         self.count_in_use(bytes);
         trace::cache_miss(self.file, request.range);
@@ -331,14 +380,15 @@ impl Entries {
         len: u32,
     ) -> Option<(SlotId, Shared<Mr>)> {
         let (id, entry) = self.find(handle).filter(|_| !self.is_closing)?;
+        // Only who holds an entry may go on using pages that the process has lost.
+        if entry.state != EntryState::Cached && entry.is_idle() {
+            return None;
+        }
         let end = address
             .checked_sub(entry.range.start as u64)?
             .checked_add(len.into())?;
-        entry
-            .mr
-            .region()
-            .filter(|_| end <= entry.range.len() as u64)?;
-        let mr = self.acquire(id)?.mr.clone();
+        entry.mr.region().filter(|_| end <= entry.bytes())?;
+        let mr = self.acquire(id, |entry| entry.mr.clone())?;
         self.writes += 1;
         Some((id, mr))
     }
@@ -354,53 +404,5 @@ impl Entries {
 
     pub(super) fn has_writes(&self) -> bool {
         self.writes != 0
-    }
-
-    /// Makes sure that no entry which overlaps `range` gives another hit.
-    pub(super) fn invalidate(&mut self, range: Interval) {
-        self.watched = self.watched.filter(|watched| !watched.overlaps(range));
-        loop {
-            let found = self.by_address.overlapping(range).next();
-            let Some((id, entry)) = found.and_then(|id| Some((id, self.table.get_mut(id)?))) else {
-                return;
-            };
-            trace::cache_invalidate(self.file, entry.range);
-            if entry.is_idle() {
-                self.counters.remove += 1;
-                self.mark_dead(id);
-            } else {
-                entry.state = EntryState::Invalidated;
-                self.by_address.remove(entry.range, id);
-            }
-        }
-    }
-
-    fn evict(&mut self, id: SlotId) -> Option<Interval> {
-        let range = self.mark_dead(id)?;
-        trace::cache_evict(self.file, range);
-        self.counters.evict += 1;
-        Some(range)
-    }
-
-    fn is_idle(&self, id: SlotId) -> bool {
-        self.table.get(id).is_some_and(|(_, entry)| entry.is_idle())
-    }
-
-    /// Evicts one idle entry that holds `range` and has that `access`, and returns its range.
-    pub(super) fn evict_holding(&mut self, range: Interval, access: u32) -> Option<Interval> {
-        let found = self.find_cached(range, access).find(|id| self.is_idle(*id));
-        self.evict(found?)
-    }
-
-    /// The same for the idle entry that starts lowest of those that overlap `range`.
-    pub(super) fn evict_overlapping(&mut self, range: Interval) -> Option<Interval> {
-        let is_idle = |id: &SlotId| self.is_idle(*id);
-        let found = self.by_address.overlapping(range).find(is_idle);
-        self.evict(found?)
-    }
-
-    /// The same for the entry that has been idle longest.
-    pub(super) fn evict_oldest(&mut self) -> Option<Interval> {
-        self.evict(self.oldest_idle?)
     }
 }

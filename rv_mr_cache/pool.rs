@@ -6,7 +6,7 @@ use crate::{
     abstractions::{
         rdma::{
             address::Address,
-            mr::{FastMr, PinnedPages, Region},
+            mr::{FastMr, MappedPages, Region},
             pd::ProtectionDomain,
             registration_qp::RegistrationQp,
         },
@@ -96,15 +96,27 @@ impl Pool {
         mr.filter(|mr| mr.capacity() == capacity)
     }
 
-    /// Gives `pages`, of which there are `count`, keys that are usable at once.
-    pub(super) fn register(&self, pages: PinnedPages, count: u32) -> Result<Region> {
+    /// A spare or new MR for `count` pages.
+    pub(super) fn get(&self, count: u32) -> Result<FastMr> {
         let most = self.pd.device().limits().fast_reg_pages;
         let capacity = count.checked_next_power_of_two().unwrap_or(most).min(most);
-        let mr = match self.take_spare(capacity) {
-            Some(mr) => mr,
-            None => FastMr::new(&self.pd, capacity)?,
-        };
+        match self.take_spare(capacity) {
+            Some(mr) => Ok(mr),
+            None => FastMr::new(&self.pd, capacity),
+        }
+    }
+
+    /// Gives `pages` keys that are usable at once.
+    pub(super) fn register(&self, mr: FastMr, pages: MappedPages) -> Result<Region> {
         self.with_qp(|qp| qp.register(mr, pages))?
+    }
+
+    /// Gives the spare MRs back to the device. Returns whether there were any.
+    pub(crate) fn destroy_spares(&self) -> bool {
+        // Under the lock, so that whoever finds none here can have what they took up.
+        let mut spares = self.spares.lock();
+        spares.mrs = RBTree::new();
+        core::mem::take(&mut spares.count) != 0
     }
 
     /// Kills the keys of `region` and unpins it. Keeps its MR if that has up to `most_pages`.

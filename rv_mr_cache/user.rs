@@ -24,15 +24,10 @@ pub(crate) struct UserPd {
 }
 
 impl UserPd {
-    /// Pins pages of the calling process and gives them keys, which drivers do in one step.
-    pub(super) fn register(
-        &self,
-        device: &Device,
-        range: Interval,
-        access: Access,
-    ) -> Result<UserRegion> {
+    /// Its uverbs file, which must be one of `device`.
+    pub(super) fn open(&self, device: &Device) -> Result<CommandFile> {
         let file = LocalFile::fget(self.command_fd).map_err(|_| EFAULT)?;
-        let file = CommandFile::new(file, device).map_err(|reason| match reason {
+        CommandFile::new(file, device).map_err(|reason| match reason {
             Unusable::Foreign => EINVAL,
             Unusable::LoadOrder => {
                 limited!(pr_warn!(
@@ -40,7 +35,22 @@ impl UserPd {
                 ));
                 not_supported()
             }
-        })?;
+        })
+    }
+
+    /// Refuses what names no PD on `device`.
+    pub(super) fn check(&self, device: &Device) -> Result {
+        let has_pd = self.open(device)?.has_pd(self.handle);
+        has_pd.then_some(()).ok_or(EINVAL)
+    }
+
+    /// Has the driver pin pages of the calling process and give them keys, which it does in one step.
+    pub(super) fn register(
+        &self,
+        file: CommandFile,
+        range: Interval,
+        access: Access,
+    ) -> Result<UserRegion> {
         let (start, len) = (range.start, range.len());
         UserRegion::new(file, self.handle, start, len, access, self.input)
     }

@@ -9,6 +9,21 @@ use super::device::Device;
 use crate::abstractions::bindings;
 use kernel::prelude::*;
 
+/// Names an RDMA cgroup. No other one ever gets the same name.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct CgroupId(u64);
+
+impl CgroupId {
+    /// The one that is charged for the caller's objects.
+    pub(crate) fn current() -> Self {
+        #[cfg(CONFIG_CGROUP_RDMA)]
+        // SAFETY: There are no preconditions.
+        return Self(unsafe { bindings::current_rdma_cgroup_id() });
+        #[cfg(not(CONFIG_CGROUP_RDMA))]
+        Self(0)
+    }
+}
+
 /// One `hca_object` of a cgroup. Dropping sleeps, and gives it back.
 ///
 /// # Invariants

@@ -156,6 +156,14 @@ impl Device {
         }
     }
 
+    /// Whether `error`, from making an object, may mean that the device has no room for it.
+    pub(crate) fn is_exhaustion(&self, error: Error) -> bool {
+        // mlx5's firmware can say `EAGAIN`, and irdma's resource bitmaps `EOVERFLOW`.
+        matches!(error, ENOMEM | ENOSPC | EAGAIN)
+            || error.to_errno().unsigned_abs() == kernel::bindings::EOVERFLOW
+            || (error == EINVAL && self.quirks().calls_exhaustion_invalid)
+    }
+
     /// The NUMA node that a completion vector is expected to interrupt.
     pub(crate) fn vector_node(&self, vector: u32) -> i32 {
         // SAFETY: By the invariant the device is valid. Any number is allowed.

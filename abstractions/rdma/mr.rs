@@ -1,16 +1,21 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Pinned user memory, and the fast-registration memory regions that give it keys.
+//! Pages that are mapped for DMA, and the fast-registration memory regions that give them keys.
 //!
-//! C headers: `include/rdma/ib_umem.h`, `include/rdma/ib_verbs.h`
+//! C header: `include/rdma/ib_verbs.h`
 
 use super::{device::Device, pd::ProtectionDomain};
-use crate::abstractions::{bindings, shared::Shared};
+use crate::abstractions::{bindings, shared::Shared, user_pages::PinnedPages};
 use core::{
     mem::{self, ManuallyDrop},
     ptr,
 };
-use kernel::{error::from_err_ptr, page::PAGE_SIZE, prelude::*, task::might_sleep};
+use kernel::{
+    error::{from_err_ptr, to_result},
+    page::PAGE_SIZE,
+    prelude::*,
+    task::might_sleep,
+};
 
 /// What a region's keys allow, as verbs access bits.
 ///
@@ -46,6 +51,11 @@ impl Access {
         Self(self.0 & !bindings::IB_ACCESS_REMOTE_ATOMIC)
     }
 
+    /// Whether the device may write.
+    pub(crate) fn is_writable(self) -> bool {
+        self.0 & bindings::IB_ACCESS_LOCAL_WRITE != 0
+    }
+
     pub(super) fn remote_bits(self) -> c_int {
         (self.0 & Self::REMOTE) as c_int
     }
@@ -55,51 +65,49 @@ impl Access {
     }
 }
 
-/// Pages of a process, pinned, charged to its memlock limit and mapped for DMA. Dropping sleeps.
+/// Pinned pages that are mapped for DMA. Dropping sleeps.
 ///
 /// # Invariants
 ///
-/// `umem` is ours, covers `len` bytes from `address`, and was pinned for `access` on `device`.
-pub(crate) struct PinnedPages {
-    umem: *mut bindings::ib_umem,
-    address: usize,
-    len: usize,
+/// `table` is ours, and maps all of `pinned` for `device`. They are pinned for `access`.
+pub(crate) struct MappedPages {
+    table: bindings::sg_table,
+    pinned: PinnedPages,
     access: Access,
     device: Device,
 }
 
-// SAFETY: Any thread may release the pages.
-unsafe impl Send for PinnedPages {}
+// SAFETY: Any thread may unmap the pages.
+unsafe impl Send for MappedPages {}
 // SAFETY: A shared reference changes nothing.
-unsafe impl Sync for PinnedPages {}
+unsafe impl Sync for MappedPages {}
 
-impl PinnedPages {
-    /// Pins whole pages of the calling process.
-    pub(crate) fn new(device: &Device, address: usize, len: usize, access: Access) -> Result<Self> {
-        if current!().mm().is_none() || (address | len) % PAGE_SIZE != 0 {
+impl MappedPages {
+    /// Maps pages. `EINVAL` if `access` allows writes and they were not pinned for that.
+    pub(crate) fn new(device: &Device, pinned: PinnedPages, access: Access) -> Result<Self> {
+        if access.is_writable() && !pinned.is_writable() {
             return Err(EINVAL);
         }
-        // SAFETY: The device is valid and the caller has an address space. The core checks the
-        // range.
-        let umem = from_err_ptr(unsafe {
-            bindings::ib_umem_get_va(device.as_raw(), address, len, access.bits())
+        let (mut table, count) = (Default::default(), pinned.ids().len().try_into()?);
+        // SAFETY: The device is valid, and the array has that many pinned pages, which is not 0.
+        to_result(unsafe {
+            bindings::ib_dma_map_pages(device.as_raw(), &mut table, pinned.as_raw(), count)
         })?;
-        // INVARIANT: They have just been pinned.
+        // INVARIANT: They have just been mapped.
         Ok(Self {
-            umem,
-            address,
-            len,
+            table,
+            pinned,
             access,
             device: device.clone(),
         })
     }
 }
 
-impl Drop for PinnedPages {
+impl Drop for MappedPages {
     fn drop(&mut self) {
         might_sleep();
         // SAFETY: By the invariant it is ours. A `Region` lets go of it only once its key is dead.
-        unsafe { bindings::ib_umem_release(self.umem) };
+        unsafe { bindings::ib_dma_unmap_pages(self.device.as_raw(), &mut self.table) };
     }
 }
 
@@ -171,30 +179,30 @@ impl Drop for FastMr {
 /// `mr` is loaded with `pages`, and its keys are `local_key` and `remote_key`.
 pub(crate) struct Region {
     mr: FastMr,
-    pages: ManuallyDrop<PinnedPages>,
+    pages: ManuallyDrop<MappedPages>,
     local_key: u32,
     remote_key: u32,
 }
 
 impl Region {
     /// Loads `pages` into `mr` under its next key, which a `REG_MR` request has yet to make valid.
-    pub(super) fn prepare(mut mr: FastMr, pages: PinnedPages) -> Result<Self> {
-        if !pages.device.is(mr.pd.device()) || pages.len / PAGE_SIZE > mr.capacity as usize {
+    pub(super) fn prepare(mut mr: FastMr, pages: MappedPages) -> Result<Self> {
+        if !pages.device.is(mr.pd.device()) || pages.pinned.ids().len() > mr.capacity as usize {
             return Err(EINVAL);
         }
         mr.registrations = mr.registrations.saturating_add(1);
         // SAFETY: Both are ours and on one device, and the device is not using the MR.
         let (local_key, remote_key) = unsafe {
-            let table = &(*pages.umem).sgt_append.sgt;
+            let table = &pages.table;
             let segments = table.nents as c_int;
             let page_size = PAGE_SIZE as c_uint;
             let mapped =
                 bindings::ib_map_mr_sg(mr.raw, table.sgl, segments, ptr::null_mut(), page_size);
-            if mapped != segments || (*mr.raw).length != pages.len as u64 {
+            if mapped != segments || (*mr.raw).length != pages.pinned.len() as u64 {
                 return Err(EFAULT);
             }
             // The default, the DMA address, would give away a kernel address on some devices.
-            (*mr.raw).iova = pages.address as u64;
+            (*mr.raw).iova = pages.pinned.address() as u64;
             bindings::ib_update_fast_reg_key(mr.raw, ((*mr.raw).rkey as u8).wrapping_add(1));
             ((*mr.raw).lkey, (*mr.raw).rkey)
         };
@@ -216,6 +224,11 @@ impl Region {
     /// The key for peers.
     pub(crate) fn remote_key(&self) -> u32 {
         self.remote_key
+    }
+
+    /// Its pages.
+    pub(crate) fn pages(&self) -> &PinnedPages {
+        &self.pages.pinned
     }
 
     /// How many pages its MR can hold.

@@ -12,6 +12,8 @@ pub(crate) struct Quirks {
     /// A local invalidation can complete while a peer's write is still being copied. Only
     /// deregistration waits for that.
     pub(crate) invalidation_leaves_copies_running: bool,
+    /// Having no MR left gives `EINVAL`.
+    pub(crate) calls_exhaustion_invalid: bool,
     /// Completions are reported by the thread that does the device's work, not by an interrupt.
     pub(crate) reports_completions_from_thread: bool,
     /// Packets need routes and a qdisc, which return under the RTNL after the port is active again.
@@ -43,6 +45,7 @@ impl Quirks {
                 _ => u32::MAX,
             },
             invalidation_leaves_copies_running: is_software,
+            calls_exhaustion_invalid: driver == bindings::RDMA_DRIVER_RXE,
             reports_completions_from_thread: is_software,
             sends_through_network_stack: is_software && is_roce,
             completions_outlive_qp: driver == bindings::RDMA_DRIVER_IRDMA,

@@ -7,7 +7,7 @@
 use super::{
     address::Address,
     cq::{RawCq, Status},
-    mr::{FastMr, PinnedPages, Region},
+    mr::{FastMr, MappedPages, Region},
     pd::ProtectionDomain,
     qp::{Depth, RawQp},
 };
@@ -83,7 +83,7 @@ impl RegistrationQp {
     }
 
     /// Makes `pages` accessible through `mr`, under its next key.
-    pub(crate) fn register(&mut self, mr: FastMr, pages: PinnedPages) -> Result<Region> {
+    pub(crate) fn register(&mut self, mr: FastMr, pages: MappedPages) -> Result<Region> {
         let region = Region::prepare(mr, pages)?;
         let request = bindings::ib_reg_wr {
             wr: signalled(bindings::IB_WR_REG_MR),

@@ -70,10 +70,15 @@ impl CommandFile {
         })
     }
 
+    /// Whether the file has a domain with this handle.
+    pub(crate) fn has_pd(&self, handle: u32) -> bool {
+        self.lock_pd(handle).is_some()
+    }
+
     /// Finds a domain, and keeps the process from freeing it.
     ///
     /// `rdma_lookup_get_uobject` is of no use here: it wants an SRCU section that is private.
-    fn lock_pd(&self, handle: u32) -> Result<LockedPd<'_>> {
+    fn lock_pd(&self, handle: u32) -> Option<LockedPd<'_>> {
         let guard = rcu::read_lock();
         // SAFETY: By the invariant `raw` is valid. Its table holds objects, which are freed by RCU.
         let object = unsafe {
@@ -81,7 +86,7 @@ impl CommandFile {
             let object: *mut bindings::ib_uobject =
                 kernel::bindings::xa_load(table.cast(), handle as usize).cast();
             if object.is_null() || !bindings::uobject_get_unless_zero(object) {
-                return Err(EINVAL);
+                return None;
             }
             object
         };
@@ -93,11 +98,11 @@ impl CommandFile {
                 || bindings::uverbs_try_lock_object(object, bindings::UVERBS_LOOKUP_READ) != 0
             {
                 bindings::uverbs_uobject_put(object);
-                return Err(EINVAL);
+                return None;
             }
         }
         // INVARIANT: It has just been locked.
-        Ok(LockedPd {
+        Some(LockedPd {
             object,
             _file: self,
         })
@@ -157,7 +162,7 @@ impl DriverInput {
     ///
     /// Other values make irdma register the memory of a queue, which cannot be deregistered at
     /// will. The driver reads the bytes again, so nothing may rely on this for safety.
-    fn check(self) -> Result {
+    pub(crate) fn check(self) -> Result {
         if self.len > PAGE_SIZE {
             return Err(EINVAL);
         }
@@ -191,6 +196,8 @@ unsafe impl Sync for UserRegion {}
 
 impl UserRegion {
     /// Pins memory of the calling process, and registers it in the domain with the handle `pd`.
+    ///
+    /// `EBADF` if there is no such domain. Any other error is the driver's.
     pub(crate) fn new(
         file: CommandFile,
         pd: u32,
@@ -202,8 +209,7 @@ impl UserRegion {
         if current!().mm().is_none() {
             return Err(EINVAL);
         }
-        let locked = file.lock_pd(pd)?;
-        input.check()?;
+        let locked = file.lock_pd(pd).ok_or(EBADF)?;
         let (device, pd) = (file.device.as_raw(), locked.as_raw());
         // SAFETY: The device is valid, and its operations do not change.
         if unsafe { (*device).ops.reg_user_mr.is_none() } {

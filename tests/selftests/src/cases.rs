@@ -38,14 +38,17 @@ mod post;
 mod recovery;
 mod release;
 mod ring;
+mod room;
 mod sharing;
 mod slow_readers;
 mod status;
 mod strangers;
 mod teardown;
+mod unmoved;
 mod user_mrs;
 mod vectors;
 mod versions;
+mod waiting;
 
 pub const SUITES: &[Suite] = &[
     ("addresses", addresses::TESTS),
@@ -79,17 +82,25 @@ pub const SUITES: &[Suite] = &[
     ("recovery", recovery::TESTS),
     ("release", release::TESTS),
     ("ring", ring::TESTS),
+    ("room", room::TESTS),
+    ("room", room::tests::<KernelMrs>()),
     ("sharing", sharing::TESTS),
     ("slow_readers", slow_readers::TESTS),
     ("status", status::TESTS),
     ("strangers", strangers::TESTS),
     ("teardown", teardown::TESTS),
+    ("unmoved", unmoved::tests::<KernelMrs>()),
     ("user_dead_keys", dead_keys::tests::<UserMrs>()),
     ("user_invalidation", invalidation::tests::<UserMrs>()),
     ("user_memlock", memlock::tests::<UserMrs>()),
     ("user_mrs", user_mrs::TESTS),
+    ("user_room", room::tests::<UserMrs>()),
+    ("user_unmoved", unmoved::tests::<UserMrs>()),
+    ("user_waiting", waiting::tests::<UserMrs>()),
     ("vectors", vectors::TESTS),
     ("versions", versions::TESTS),
+    ("waiting", waiting::TESTS),
+    ("waiting", waiting::tests::<KernelMrs>()),
 ];
 
 /// What every file of tests uses.

@@ -5,6 +5,7 @@
 //! Ranks, buffers and processes are in `tests/fixture`, since the benchmark uses them too.
 
 pub mod calls;
+pub mod cgroup;
 pub mod fabric;
 pub mod filter;
 mod host;
@@ -14,6 +15,7 @@ mod network;
 mod pair;
 pub mod system;
 pub mod user_mrs;
+pub mod userfault;
 
 pub use host::*;
 pub use network::*;

@@ -32,7 +32,7 @@ pub enum Group {
     TwoNode,
     /// Root, and a kernel with fault injection and kmemleak
     Debug,
-    /// Root, kprobes, soft-RoCE, and two NUMA nodes with several CPUs each
+    /// Root, kprobes, KSM, soft-RoCE, and two NUMA nodes with several CPUs each
     Numa,
 }
 

@@ -3,10 +3,13 @@
 //! What a user can make the kernel allocate or log.
 
 use super::prelude::*;
-use crate::fixture::system::{Footprint, KernelLog, become_user, figure};
+use crate::fixture::{
+    cgroup::Cgroup,
+    system::{Footprint, KernelLog, become_user, figure},
+};
 use nix::sys::resource::{Resource, setrlimit};
 use rv::{Errno, Peer, Port};
-use std::{fs, net::Ipv6Addr};
+use std::net::Ipv6Addr;
 
 pub const TESTS: &[Test] = tests![
     job_of_512_ranks,
@@ -149,37 +152,6 @@ fn entries_of_a_file(env: &Env) {
     assert_fields!(rank.cache_stats(), count: ENTRIES as u32, full: 1, evict: 1);
 }
 
-/// A new cgroup, with this process in it until it is dropped.
-struct Cgroup(String);
-
-impl Cgroup {
-    const ROOT: &str = "/sys/fs/cgroup";
-
-    fn enter(controller: &str) -> Self {
-        let root = Self::ROOT;
-        fs::write(
-            format!("{root}/cgroup.subtree_control"),
-            format!("+{controller}"),
-        )
-        .unwrap();
-        let cgroup = Self(format!("{root}/rv-selftests-{}", std::process::id()));
-        fs::create_dir(&cgroup.0).unwrap();
-        fs::write(cgroup.file("cgroup.procs"), "0").unwrap();
-        cgroup
-    }
-
-    fn file(&self, name: &str) -> String {
-        format!("{}/{name}", self.0)
-    }
-}
-
-impl Drop for Cgroup {
-    fn drop(&mut self) {
-        let _ = fs::write(format!("{}/cgroup.procs", Self::ROOT), "0");
-        let _ = fs::remove_dir(&self.0);
-    }
-}
-
 fn memory_cgroup_is_charged(env: &Env) {
     let cgroup = Cgroup::enter("memory");
     let charged = || figure(&cgroup.file("memory.stat"), "kernel");
@@ -209,17 +181,8 @@ fn memory_cgroup_is_charged(env: &Env) {
 fn rdma_cgroup_is_charged(env: &Env) {
     let cgroup = Cgroup::enter("rdma");
     let [port, peer] = &env.ports;
-    let objects = || {
-        let text = fs::read_to_string(cgroup.file("rdma.current")).unwrap();
-        let line = text.lines().find(|line| line.starts_with(&port.device));
-        let mut words = line.unwrap().split(' ');
-        let count = words.find_map(|word| word.strip_prefix("hca_object="));
-        count.unwrap().parse::<u64>().unwrap()
-    };
-    let allow = |count: u64| {
-        let limit = format!("{} hca_object={count}", port.device);
-        fs::write(cgroup.file("rdma.max"), limit).unwrap();
-    };
+    let objects = || cgroup.objects(port);
+    let allow = |count| cgroup.allow_objects(port, count);
     let rank = Rank::attach(port, &env.new_job());
     let (buffer, attached) = (pages(1), objects());
     let create = || {

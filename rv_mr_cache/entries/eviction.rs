@@ -1,0 +1,168 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Which entries go, and what is known of them until they have been released.
+//!
+//! Nothing here depends on where an entry's pages come from.
+
+use super::{Entries, EntryState};
+use crate::{
+    abstractions::{interval_tree::Interval, rv::trace, shared::Shared},
+    rv_mr_cache::mr::Mr,
+    rv_table::SlotId,
+};
+use kernel::prelude::*;
+
+/// The most entries in one cache.
+const MAX_ENTRIES: u32 = 1 << 18;
+
+/// An entry that has left the table. Whoever has it releases its MR, and then says so.
+pub(crate) struct Victim {
+    pub(crate) id: SlotId,
+    pub(crate) range: Interval,
+    pub(crate) mr: Shared<Mr>,
+}
+
+/// Some entries.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Amount {
+    pub(crate) bytes: u64,
+    pub(crate) count: u64,
+}
+
+impl Amount {
+    pub(crate) fn add(&mut self, range: Interval) {
+        self.bytes = self.bytes.saturating_add(range.len() as u64);
+        self.count += 1;
+    }
+}
+
+impl Entries {
+    fn fits_beside(&self, range: Interval, bytes: u64, count: u32) -> bool {
+        let limit = u64::from(self.counters.limit_cache_size) << 20;
+        bytes.saturating_add(range.len() as u64) <= limit && count < MAX_ENTRIES
+    }
+
+    /// Whether an entry for `range` fits now.
+    pub(crate) fn has_room_for(&self, range: Interval) -> bool {
+        self.fits_beside(range, self.counters.cache_size, self.counters.count)
+    }
+
+    /// Whether it would fit without the idle entries.
+    pub(crate) fn could_make_room_for(&self, range: Interval) -> bool {
+        self.fits_beside(range, self.counters.inuse_bytes, self.counters.inuse)
+    }
+
+    /// Refuses, and counts, a range for which it could not make room.
+    pub(crate) fn admit(&mut self, range: Interval) -> Result {
+        let could_fit = self.could_make_room_for(range);
+        self.counters.full += u64::from(!could_fit);
+        could_fit.then_some(()).ok_or(ENOMEM)
+    }
+
+    /// The entries that are idle, dead or being released.
+    pub(crate) fn reclaimable(&self) -> Amount {
+        let counters = &self.counters;
+        Amount {
+            bytes: self.leaving.bytes + counters.cache_size - counters.inuse_bytes,
+            count: self.leaving.count + u64::from(counters.count - counters.inuse),
+        }
+    }
+
+    /// Takes an entry without references out of use.
+    fn retire(&mut self, id: SlotId) -> Option<()> {
+        let (_, entry) = self.table.get(id)?;
+        let (state, range, older, newer) = (entry.state, entry.range, entry.older, entry.newer);
+        if state != EntryState::Invalidated {
+            self.unlink_idle(older, newer);
+        }
+        self.counters.count -= 1;
+        self.counters.cache_size -= range.len() as u64;
+        self.leaving.add(range);
+        Some(())
+    }
+
+    /// Leaves an entry without references for the background to release.
+    #[cold]
+    pub(super) fn mark_dead(&mut self, id: SlotId) {
+        self.retire(id);
+        self.set_state(id, EntryState::Dead);
+        self.has_new_work = true;
+    }
+
+    fn begin_release(&mut self, id: SlotId) -> Option<Victim> {
+        self.set_state(id, EntryState::Releasing);
+        let entry = self.table.remove(id)?;
+        let (range, mr) = (entry.range, entry.mr);
+        Some(Victim { id, range, mr })
+    }
+
+    /// Notes that the MR of a [`Victim`] has been released.
+    pub(crate) fn end_release(&mut self, id: SlotId, range: Interval) {
+        self.trees.releasing.remove(range, id);
+        self.leaving.bytes -= range.len() as u64;
+        self.leaving.count -= 1;
+    }
+
+    /// Whether there is a [`Victim`] that overlaps `range`.
+    pub(crate) fn is_releasing(&self, range: Interval) -> bool {
+        self.trees.releasing.overlapping(range).next().is_some()
+    }
+
+    /// A dead entry that overlaps `range`.
+    pub(crate) fn take_dead(&mut self, range: Interval) -> Option<Victim> {
+        let id = self.trees.dead.overlapping(range).next()?;
+        self.begin_release(id)
+    }
+
+    /// The entry that has been idle longest, without counting it as evicted.
+    pub(crate) fn take_oldest(&mut self) -> Option<Victim> {
+        let id = self.oldest_idle?;
+        self.retire(id)?;
+        self.begin_release(id)
+    }
+
+    fn evict(&mut self, id: SlotId) -> Option<Victim> {
+        self.retire(id)?;
+        self.counters.evict += 1;
+        let victim = self.begin_release(id)?;
+        trace::cache_evict(self.file, victim.range);
+        Some(victim)
+    }
+
+    fn is_idle(&self, id: &SlotId) -> bool {
+        self.table
+            .get(*id)
+            .is_some_and(|(_, entry)| entry.is_idle())
+    }
+
+    /// Evicts one idle entry that holds `range` and has that `access`.
+    pub(crate) fn evict_holding(&mut self, range: Interval, access: u32) -> Option<Victim> {
+        let find = |state| {
+            self.serving(state, range, access)
+                .find(|id| self.is_idle(id))
+        };
+        self.evict(EntryState::USABLE.into_iter().find_map(find)?)
+    }
+
+    /// Evicts the idle entry that starts lowest of those that overlap `range`.
+    pub(crate) fn evict_overlapping(&mut self, range: Interval) -> Option<Victim> {
+        let find = |state| {
+            let mut overlapping = self.trees.get(state).overlapping(range);
+            overlapping.find(|id| self.is_idle(id))
+        };
+        let start = |id: &SlotId| self.table.get(*id).map(|(_, entry)| entry.range.start);
+        let candidates = EntryState::USABLE.into_iter().filter_map(find);
+        self.evict(candidates.min_by_key(start)?)
+    }
+
+    /// Evicts the entry that has been idle longest.
+    pub(crate) fn evict_oldest(&mut self) -> Option<Victim> {
+        self.evict(self.oldest_idle?)
+    }
+
+    /// The same, unless an idle entry is at hand that has probably lost its pages.
+    pub(crate) fn evict_for_room(&mut self) -> Option<Victim> {
+        let changed = self.trees.changed.overlapping(Interval::ALL).next();
+        self.evict(changed.filter(|id| self.is_idle(id)).or(self.oldest_idle)?)
+    }
+}
