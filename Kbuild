@@ -40,6 +40,8 @@ quiet_cmd_rv_bindgen = BINDGEN $@
 	sed -Ei 's/pub fn rv_helper_(\w+)/\#[link_name = "rv_helper_\1"] pub fn \1/g; \
 		s/pub const RV_CONST_/pub const /g' $@
 
+# The tracepoints are bound along with the wrappers' helpers, which know nothing of them.
+$(obj)/bindings_generated.rs: private rv-bindgen-cflags += -include $(src)/abstractions/rv/trace.h
 $(obj)/bindings_generated.rs: $(src)/abstractions/helpers.c \
 		$(src)/abstractions/bindings.bindgen FORCE
 	$(call if_changed_dep,rv_bindgen)

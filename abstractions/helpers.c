@@ -25,8 +25,6 @@
 #endif
 
 #ifdef __BINDGEN__
-#include "rv/trace.h"
-
 const __poll_t RV_CONST_EPOLLIN = EPOLLIN | EPOLLRDNORM;
 const __poll_t RV_CONST_EPOLLHUP = EPOLLHUP;
 const unsigned int RV_CONST_IB_ACCESS_OPTIONAL_RANGE = IB_ACCESS_OPTIONAL;
