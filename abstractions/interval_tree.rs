@@ -55,6 +55,22 @@ impl<V> Node<V> {
 /// # Invariants
 ///
 /// Every node under `root` is a `Linked<V>` from `KBox::into_raw`, and the tree owns it.
+///
+/// # Examples
+///
+/// ```
+/// use crate::abstractions::interval_tree::{Interval, IntervalTree, Node};
+///
+/// let mut tree = IntervalTree::default();
+/// // Only making a node allocates, so the tree itself can be under a spinlock.
+/// tree.insert(Node::new()?, Interval { start: 0x1000, last: 0x4fff }, 'a');
+/// tree.insert(Node::new()?, Interval { start: 0x3000, last: 0x3fff }, 'b');
+///
+/// let wanted = Interval { start: 0x2000, last: 0x3000 };
+/// assert!(tree.containing(wanted).eq(['a']));
+/// assert!(tree.overlapping(wanted).eq(['a', 'b']));
+/// # Ok::<(), Error>(())
+/// ```
 pub(crate) struct IntervalTree<V: Copy + PartialEq> {
     root: bindings::rb_root_cached,
     _values: PhantomData<V>,
@@ -158,3 +174,6 @@ impl<V: Copy + PartialEq> Drop for IntervalTree<V> {
         }
     }
 }
+
+#[cfg(CONFIG_INFINIBAND_RV_KUNIT_TEST)]
+mod tests;

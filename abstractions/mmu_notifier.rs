@@ -184,6 +184,32 @@ impl<T: Observer> Subscribers<T> {
 ///
 /// `notifier` is a `Notifier<T>` that is registered for `mm`, and this value is one of its users.
 /// So it holds a reference to that structure.
+///
+/// # Examples
+///
+/// ```no_run
+/// use crate::abstractions::{
+///     interval_tree::Interval,
+///     mmu_notifier::{AddressSpace, Change, Observer},
+/// };
+///
+/// struct UnmapLog;
+///
+/// impl Observer for UnmapLog {
+///     fn change_begins(&self, change: Change, range: Interval) {
+///         if change == Change::Unmap {
+///             pr_info!("{} bytes are being unmapped\n", range.len());
+///         }
+///     }
+///
+///     fn change_ended(&self, _range: Interval) {}
+/// }
+///
+/// // The calling process is followed for as long as both of these exist.
+/// let space = AddressSpace::current()?;
+/// let _subscription = space.subscribe(UnmapLog)?;
+/// # Ok::<(), Error>(())
+/// ```
 pub(crate) struct AddressSpace<T: Observer> {
     notifier: NonNull<Notifier<T>>,
     mm: *mut bindings::mm_struct,

@@ -84,3 +84,6 @@ impl Barrier {
         count.filter(|_| self.waiting.contains(sender as usize))
     }
 }
+
+#[cfg(CONFIG_INFINIBAND_RV_KUNIT_TEST)]
+mod tests;

@@ -29,6 +29,37 @@ const REMOVAL_CHECK: Delta = Delta::from_millis(200);
 /// # Invariants
 ///
 /// Between calls, `qp` is either ready to send and idle, or gone.
+///
+/// # Examples
+///
+/// ```no_run
+/// use crate::abstractions::{
+///     interval_tree::Interval,
+///     rdma::{
+///         mr::{Access, FastMr, MappedPages, Region},
+///         pd::ProtectionDomain,
+///         registration_qp::RegistrationQp,
+///     },
+///     shared::Shared,
+///     user_pages::{MemlockCharge, PinnedPages},
+/// };
+///
+/// /// Lets peers write to whole pages of the calling process, under the region's remote key.
+/// fn expose(
+///     qp: &mut RegistrationQp,
+///     pd: &Shared<ProtectionDomain>,
+///     range: Interval,
+/// ) -> Result<Region> {
+///     let pinned = PinnedPages::new(MemlockCharge::new(range).ok_or(ENOMEM)?, true)?;
+///     let mr = FastMr::new(pd, pinned.ids().len().try_into()?)?;
+///     qp.register(mr, MappedPages::new(pd.device(), pinned, Access::REMOTE_WRITE)?)
+/// }
+///
+/// /// Dropping the region would end the access too, but would not leave an MR for the next.
+/// fn withdraw(qp: &mut RegistrationQp, region: Region) -> Option<FastMr> {
+///     qp.invalidate(region)
+/// }
+/// ```
 pub(crate) struct RegistrationQp {
     // Dropped in this order.
     qp: Option<RawQp>,
