@@ -13,8 +13,9 @@ coverage_runs() {
 COVERAGE_FLAGS='-Cinstrument-coverage -Zno-profiler-runtime'
 COVERAGE_FLAGS+=' -Cllvm-args=-instrprof-atomic-counter-update-all'
 
+# lld would mark the profile SHF_GNU_RETAIN, which the kernel reads as SHF_RO_AFTER_INIT.
 build_instrumented_module() {
-	build_module "KRUSTFLAGS=$COVERAGE_FLAGS" \
+	build_module "KRUSTFLAGS=$COVERAGE_FLAGS" LD=ld.bfd \
 		"LDFLAGS_MODULE=--force-group-allocation -T $COVERAGE_SOURCE/profile.lds"
 }
 
