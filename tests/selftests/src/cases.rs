@@ -25,6 +25,7 @@ mod in_flight;
 mod invalidation;
 mod isolation;
 mod lane_failures;
+mod late_acks;
 mod leaving;
 mod limits;
 mod link;
@@ -69,6 +70,7 @@ pub const SUITES: &[Suite] = &[
     ("invalidation", invalidation::tests::<KernelMrs>()),
     ("isolation", isolation::TESTS),
     ("lane_failures", lane_failures::TESTS),
+    ("late_acks", late_acks::TESTS),
     ("leaving", leaving::TESTS),
     ("limits", limits::TESTS),
     ("link", link::TESTS),

@@ -134,6 +134,17 @@ impl QueuePair {
 
     /// Takes a new QP to RTS, with the QP `number` of `peer` as its other end.
     pub fn connect(&self, port: &Port, peer: &Peer, number: u32) -> Result<()> {
+        self.connect_with_timeout(port, peer, number, ACK_TIMEOUT)
+    }
+
+    /// The same, with an ACK timeout of 4.096 µs × 2^`timeout`.
+    pub fn connect_with_timeout(
+        &self,
+        port: &Port,
+        peer: &Peer,
+        number: u32,
+        timeout: u8,
+    ) -> Result<()> {
         let mut attributes = ibv_qp_attr {
             port_num: port.number,
             qp_access_flags: raw::ACCESS_REMOTE_WRITE | raw::ACCESS_REMOTE_READ,
@@ -142,7 +153,7 @@ impl QueuePair {
             max_dest_rd_atomic: 1,
             max_rd_atomic: 1,
             min_rnr_timer: RNR_DELAY,
-            timeout: ACK_TIMEOUT,
+            timeout,
             retry_cnt: RETRIES,
             rnr_retry: RNR_RETRY_FOR_EVER,
             ..Default::default()
