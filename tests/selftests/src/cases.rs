@@ -10,6 +10,7 @@ use crate::{
 mod addresses;
 mod allocation_failures;
 mod attach;
+mod awkward;
 mod batch;
 mod cache;
 mod client;
@@ -22,7 +23,9 @@ mod examples;
 mod extremes;
 mod fuzz;
 mod in_flight;
+mod infiniband;
 mod invalidation;
+mod irdma;
 mod isolation;
 mod lane_failures;
 mod late_acks;
@@ -31,8 +34,10 @@ mod limits;
 mod link;
 mod lost_messages;
 mod memlock;
+mod mlx5;
 mod module;
 mod negotiation;
+mod nic;
 mod observing;
 mod poll;
 mod post;
@@ -55,6 +60,7 @@ pub const SUITES: &[Suite] = &[
     ("addresses", addresses::TESTS),
     ("allocation_failures", allocation_failures::TESTS),
     ("attach", attach::TESTS),
+    ("awkward", awkward::TESTS),
     ("batch", batch::TESTS),
     ("cache", cache::TESTS),
     ("client", client::TESTS),
@@ -67,7 +73,9 @@ pub const SUITES: &[Suite] = &[
     ("extremes", extremes::TESTS),
     ("fuzz", fuzz::TESTS),
     ("in_flight", in_flight::TESTS),
+    ("infiniband", infiniband::TESTS),
     ("invalidation", invalidation::tests::<KernelMrs>()),
+    ("irdma", irdma::TESTS),
     ("isolation", isolation::TESTS),
     ("lane_failures", lane_failures::TESTS),
     ("late_acks", late_acks::TESTS),
@@ -76,8 +84,10 @@ pub const SUITES: &[Suite] = &[
     ("link", link::TESTS),
     ("lost_messages", lost_messages::TESTS),
     ("memlock", memlock::tests::<KernelMrs>()),
+    ("mlx5", mlx5::TESTS),
     ("module", module::TESTS),
     ("negotiation", negotiation::TESTS),
+    ("nic", nic::TESTS),
     ("observing", observing::TESTS),
     ("poll", poll::TESTS),
     ("post", post::TESTS),

@@ -13,6 +13,7 @@ pub mod mapping;
 pub mod mock_peer;
 mod network;
 mod pair;
+pub mod stand_in;
 pub mod system;
 pub mod user_mrs;
 pub mod userfault;

@@ -34,6 +34,8 @@ pub enum Group {
     Debug,
     /// Root, kprobes, KSM, soft-RoCE, and two NUMA nodes with several CPUs each
     Numa,
+    /// Root, in a guest of `scripts/vm --nic`: adds devices that behave like certain NICs
+    StandIn,
 }
 
 /// A test fails by panicking.
@@ -44,6 +46,7 @@ pub struct Test {
     group: Group,
     campaign: bool,
     soak_only: bool,
+    roce_only: bool,
 }
 
 impl Test {
@@ -54,6 +57,7 @@ impl Test {
             group: Group::Basic,
             campaign: false,
             soak_only: false,
+            roce_only: false,
         }
     }
 
@@ -65,6 +69,14 @@ impl Test {
     pub const fn campaign(self) -> Self {
         Self {
             campaign: true,
+            ..self
+        }
+    }
+
+    /// Marks a test of IP addresses, routes or GRHs, which is not run or counted on InfiniBand.
+    pub const fn roce_only(self) -> Self {
+        Self {
+            roce_only: true,
             ..self
         }
     }
@@ -153,6 +165,11 @@ fn report(options: &Options, chosen: &[(String, Test)]) -> Result<ExitCode, Stri
         return Err("only the basic group runs without root".into());
     }
     let site = Site::new(options, needs(Group::TwoNode))?;
+    let fits = |(_, test): &&(String, Test)| !(test.roce_only && site.is_infiniband);
+    let chosen: Vec<_> = chosen.iter().filter(fits).collect();
+    if chosen.is_empty() {
+        return Err("these tests need a RoCE port".into());
+    }
     let limit = Duration::from_secs(options.time_limit + options.soak.unwrap_or(0));
 
     println!("1..{}", chosen.len());

@@ -6,11 +6,11 @@ use super::prelude::*;
 use rv::{Errno, Mtu};
 
 pub const TESTS: &[Test] = tests![
-    create_refuses_bad_arguments,
-    create_gives_one_handle_for_each_peer,
-    create_must_agree_with_the_job,
+    create_refuses_bad_arguments.roce_only(),
+    create_gives_one_handle_for_each_peer.roce_only(),
+    create_must_agree_with_the_job.roce_only(),
     connect_keeps_the_handle_after_a_wrong_source,
-    connect_must_agree_with_create,
+    connect_must_agree_with_create.roce_only(),
     connect_must_agree_with_the_recorded_path,
     unknown_handles_and_lanes,
     nothing_happens_before_the_client_connects,
@@ -20,8 +20,8 @@ pub const TESTS: &[Test] = tests![
     missing_server_fails_the_client,
     other_service_id_fails_the_client,
     ranks_and_nodes_may_differ_as_their_links_do,
-    path_that_the_server_cannot_take_fails_the_client,
-    unresolvable_peer_fails_the_client,
+    path_that_the_server_cannot_take_fails_the_client.roce_only(),
+    unresolvable_peer_fails_the_client.roce_only(),
 ];
 
 type Create = rv_conn_create_params_in;

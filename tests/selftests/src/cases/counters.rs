@@ -73,7 +73,7 @@ fn first_connection(env: &Env) {
     assert_eq!(server, expected);
     let expected = Stats {
         flags: CLIENT | WAS_CONNECTED,
-        resolve: 2,
+        resolve: 2 * lookups(env),
         req_sent: 2,
         rep_recv: 2,
         rtu_sent: 2,
@@ -124,6 +124,11 @@ fn writes(env: &Env) {
     assert_fields!(sibling.file.event_stats().unwrap(), send_write_bytes: 20, recv_write_cqe: 0);
 }
 
+/// How many routes a lane looks up to connect for the first time. InfiniBand needs none.
+fn lookups(env: &Env) -> u32 {
+    env.ports[0].lid.is_none().into()
+}
+
 fn recoveries(env: &Env) {
     let pair = Pair::connect(&env.ports, &changed(env.new_job(), |job| job.lanes = 1));
     let first = pair.client.conn_stats();
@@ -131,8 +136,11 @@ fn recoveries(env: &Env) {
         pair.break_and_recover(from, to);
     }
     let (server, client) = (pair.server.conn_stats(), pair.client.conn_stats());
-    assert_fields!(client, resolve: 1, connect_time: first.connect_time, reresolve_fail: 0);
-    assert_fields!(client, reresolve: client.req_sent - 1, rtu_sent: 3, rewait_time: 0);
+    assert_fields!(client, resolve: lookups(env), connect_time: first.connect_time, reresolve_fail: 0);
+    assert_fields!(client, rtu_sent: 3, rewait_time: 0);
+    if lookups(env) != 0 {
+        assert_fields!(client, reresolve: client.req_sent - 1);
+    }
     assert!(
         server.dreq_sent + client.dreq_sent >= 2,
         "{server:?} {client:?}"
@@ -211,7 +219,10 @@ fn handle_0_covers_the_files_connections(env: &Env) {
     assert_fields!(stats, index: 255, num_conn: 0, flags: WAS_CONNECTED, post_write: 0);
 
     // The client serves a higher address, which never calls.
-    client.create(&changed(client.peer, |peer| peer.gid = [0xfd; 16].into()));
+    client.create(&changed(client.peer, |peer| {
+        peer.gid = [0xfd; 16].into();
+        peer.lid = peer.lid.and(Some(0xbfff));
+    }));
     let stats = client.file.conn_stats(0, None).unwrap();
     assert_fields!(stats, num_conn: 4, flags: SERVER | CLIENT, post_write: 1);
 }

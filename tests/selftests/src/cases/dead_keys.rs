@@ -11,7 +11,7 @@ fabric_tests![after_eviction, after_close, after_the_mr_is_reused];
 
 /// Registers a buffer, and shows that its key works.
 #[track_caller]
-fn expose(fabric: &impl Fabric, cache: &impl Cache, buffer: &Buffer) -> Mr {
+pub fn expose(fabric: &impl Fabric, cache: &impl Cache, buffer: &Buffer) -> Mr {
     let mr = cache.register(address(buffer), PAGE).unwrap();
     let data = pattern(mr.rkey.into(), PAGE as usize);
     assert!(fabric.write_into(&mr, &data));

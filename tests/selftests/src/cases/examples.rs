@@ -14,7 +14,7 @@ use std::{
 #[path = "../../../../tools/rv/examples/hello.rs"]
 mod hello;
 
-pub const TESTS: &[Test] = tests![rust_hello, c_hello];
+pub const TESTS: &[Test] = tests![rust_hello, c_hello.roce_only()];
 
 unsafe extern "C" {
     fn c_example_main(argc: c_int, argv: *const *const c_char) -> c_int;

@@ -14,7 +14,9 @@ pub const TESTS: &[Test] = tests![
     tells_a_close_from_a_failure,
     shows_no_keys,
     shows_each_user_their_own.group(Group::Disruptive),
-    speaks_in_the_callers_namespaces.group(Group::Disruptive),
+    speaks_in_the_callers_namespaces
+        .group(Group::Disruptive)
+        .roce_only(),
 ];
 
 fn node() -> Node {
@@ -97,7 +99,11 @@ fn shows_a_job(env: &Env) {
         events: sibling.file.event_stats().unwrap());
 
     let connection = &server.connections[0];
-    assert_fields!(connection.record, rem_gid: client.record.loc_gid,
+    let (gid, lid) = match env.ports[1].lid {
+        Some(lid) => ([0; 16], lid),
+        None => (client.record.loc_gid, 0),
+    };
+    assert_fields!(connection.record, rem_gid: gid, rem_lid: lid.into(),
         id: pair.server.conn.conn_handle);
     assert_eq!(connection.lanes.len(), 2);
     for (lane, index) in connection.lanes.iter().zip(0..) {

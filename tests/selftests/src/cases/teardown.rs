@@ -60,7 +60,7 @@ fn flood(from: &End, target: RemoteBuffer) -> Errno {
 }
 
 /// The buffer of `end`, with an index that no file has, so that arrivals need no reader.
-fn sink(end: &End) -> RemoteBuffer {
+pub fn sink(end: &End) -> RemoteBuffer {
     RemoteBuffer {
         rank: 500,
         ..end.inbox()
@@ -76,7 +76,7 @@ fn wait_for_traffic(end: &End) {
 }
 
 /// Causes `fault` under traffic both ways, and gives the error that stopped each end.
-fn flood_until(pair: &Pair, fault: impl FnOnce()) -> [Errno; 2] {
+pub fn flood_until(pair: &Pair, fault: impl FnOnce()) -> [Errno; 2] {
     thread::scope(|scope| {
         let floods = pair
             .both_ways()
@@ -125,7 +125,7 @@ fn close_does_not_wait_for_a_silent_peer(env: &Env) {
 }
 
 #[track_caller]
-fn assert_detached(end: &End) {
+pub fn assert_detached(end: &End) {
     assert_errno!(end.file.conn_stats(0, None), ENXIO);
     assert_eq!(pinned_bytes(), 0);
 }

@@ -180,7 +180,8 @@ fn work_only_in_their_pd(env: &Env) {
 }
 
 fn share_a_file_with_kernel_mrs(env: &Env) {
-    let fabric = UserMrs::new(env);
+    env.require(RV_CAP_USER_MR);
+    let fabric = UserMrs::in_pd(new_pd(&env.ports[1]), &env.ports[1]);
     let Pair { server, client } = &Pair::new(env);
     let mr = reg_mem(&client.file, whole(&fabric.pd, &client.buffer)).unwrap();
     assert_fields!(client.cache_stats(), count: 2, hit: 0);

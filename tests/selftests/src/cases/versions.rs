@@ -19,7 +19,7 @@ pub const TESTS: &[Test] = tests![
     client_of_1_6,
     every_variant_works_at_every_version,
     last_declared_version_counts,
-    commands_keep_to_their_sizes,
+    commands_keep_to_their_sizes.roce_only(),
     unreadable_arguments,
     unwritable_arguments,
     unknown_commands,

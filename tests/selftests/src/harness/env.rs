@@ -93,6 +93,7 @@ impl Env {
 /// What all tests of a run share.
 pub(super) struct Site<'a> {
     pub seed: u64,
+    pub is_infiniband: bool,
     options: &'a Options,
     addresses: [IpAddr; 2],
     meeting: Option<Meeting>,
@@ -107,12 +108,14 @@ impl<'a> Site<'a> {
         };
         let mut site = Self {
             seed: options.seed.unwrap_or_else(|| fastrand::u32(..).into()),
+            is_infiniband: false,
             options,
             addresses,
             meeting: None,
         };
         raw::File::open().map_err(|errno| format!("cannot open /dev/rv: {errno}"))?;
         let [facing, _] = site.ports()?;
+        site.is_infiniband = facing.lid.is_some();
         if two_nodes {
             Filter::prepare(&facing);
             let other_guest = guest(if options.node == 1 { 2 } else { 1 });
@@ -132,7 +135,7 @@ impl<'a> Site<'a> {
     pub fn env_for(&self, name: &str, group: Group) -> Result<Env, String> {
         let mut ports = self.ports()?;
         let facing = ports[0].clone();
-        ports.sort_by_key(|port| port.gid);
+        ports.sort_by_key(|port| (port.lid, port.gid));
         let mut env = Env {
             ports,
             name: name.to_owned(),
@@ -157,13 +160,20 @@ impl<'a> Site<'a> {
 
     fn ports(&self) -> Result<[Port; 2], String> {
         let device = self.options.device.as_ref();
-        let ports = Port::all().map_err(|error| format!("cannot list RDMA ports: {error}"))?;
+        let mut ports = Port::all().map_err(|error| format!("cannot list RDMA ports: {error}"))?;
+        ports.retain(|port| device.is_none_or(|name| *name == port.device));
         let [first, second] = self.addresses.map(|address| {
-            let fits =
-                |port: &&Port| port.has(address) && device.is_none_or(|name| *name == port.device);
+            let fits = |port: &&Port| port.gid.to_canonical() == address.to_canonical();
             let found = ports.iter().find(fits).cloned();
-            found.ok_or_else(|| format!("no RoCE v2 port has the address {address}; see --help"))
+            found.ok_or_else(|| format!("no RDMA port has the address {address}; see --help"))
         });
+        if first.is_err() && self.options.addresses.is_empty() {
+            // A port that has yet to hear from a subnet manager has LID 0.
+            ports.retain(|port| port.lid.is_some_and(|lid| lid != 0) && port.gid_index == 0);
+            if let Some(infiniband) = ports.first_chunk() {
+                return Ok(infiniband.clone());
+            }
+        }
         Ok([first?, second?])
     }
 }

@@ -8,9 +8,9 @@ use std::net::IpAddr;
 
 /// Tests the rv module through /dev/rv, and prints KTAP.
 ///
-/// Two RoCE addresses of this host stand for two nodes. The defaults are those of the guests of
-/// scripts/vm. The exit status is 0 if every test passed, 1 if any failed, and 4 if none failed but
-/// some were skipped.
+/// Two RoCE addresses or two InfiniBand ports of this host stand for two nodes. The defaults are
+/// those of the guests of scripts/vm. The exit status is 0 if every test passed, 1 if any failed,
+/// and 4 if none failed but some were skipped.
 #[derive(Parser)]
 pub struct Options {
     /// Run only tests whose names contain one of these
@@ -32,7 +32,8 @@ pub struct Options {
     #[arg(long)]
     pub device: Option<String>,
 
-    /// Two addresses of this host [default: 192.0.2.NODE and 192.0.2.(100+NODE)]
+    /// Two IP addresses or InfiniBand GIDs of this host [default: 192.0.2.NODE and
+    /// 192.0.2.(100+NODE), or else the first two InfiniBand ports]
     #[arg(long, num_args = 2, value_name = "IP")]
     pub addresses: Vec<IpAddr>,
 
