@@ -6,7 +6,7 @@
 # Suites on the debug kernel come last, since it is built while the others run.
 GUEST_SUITES=(
 	selftests numa two-node rvctl psm3 mpi
-	selftests-debug
+	selftests-debug stand-in-debug
 )
 # shellcheck disable=SC2034 # scripts/test reads it.
 TEST_SUITES=(rustfmt shellcheck clippy no-user-mr host make "${GUEST_SUITES[@]}" kunit)
@@ -14,8 +14,11 @@ TEST_SUITES=(rustfmt shellcheck clippy no-user-mr host make "${GUEST_SUITES[@]}"
 SOAK_SUITES=(
 	models campaigns slow-debug two-node-debug campaigns-debug fuzz-debug
 	psm3-modes psm3-jobs psm3-faults no-kernel-mode-debug mpi
+	profiles-debug profile-campaigns-debug profile-psm3-debug
 	older-kernel packages in-tree clone vm
 )
+
+. "${BASH_SOURCE[0]%/*}/stand-in/suites.sh"
 
 test_rustfmt() {
 	check scripts/lint rustfmt
@@ -111,10 +114,8 @@ soak_campaigns() {
 	two_node_selftests stock --soak 20 --seed "$SEED"
 }
 
-# The test that is left out needs macvlan, which this kernel lacks.
 soak_slow_debug() {
-	selftests debug --group basic,disruptive,debug --seed "$SEED" "${SLOW_ON_DEBUG[@]}" \
-		--exclude link.port_goes_down
+	selftests debug --group basic,disruptive,debug --seed "$SEED" "${SLOW_ON_DEBUG[@]}"
 }
 
 soak_two_node_debug() {

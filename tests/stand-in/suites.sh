@@ -1,0 +1,42 @@
+# SPDX-License-Identifier: GPL-2.0
+# shellcheck shell=bash
+# The suites that run on the stand-in for NICs. tests/suites.sh lists them, and reads this file.
+
+# selftests_on PROFILE ARGUMENT...
+selftests_on() {
+	ktap scripts/vm --nic "$1" -- rv-selftests --seed "${SEED:-$SRANDOM}" "${@:2}"
+}
+
+# The stand-in group adds devices of each profile by itself.
+test_stand_in_debug() {
+	selftests_on irdma --group basic,stand-in --times irdma. mlx5. nic. infiniband. hfi1 dead_keys.
+}
+
+# Those of SLOW_ON_DEBUG in which a device goes under traffic, and that need no Ethernet.
+TEARDOWN=(teardown.device_deleted_under_traffic teardown.device_fails_under_traffic)
+
+soak_profiles_debug() {
+	local profile selection
+	for profile in irdma mlx5 awkward infiniband; do
+		selection=("${SLOW_ON_DEBUG[@]/#/--exclude=}")
+		# Its keys come round again, which mlx5.reused_user_key checks.
+		[[ $profile != mlx5 ]] || selection+=(--exclude user_dead_keys.after_the_mr_is_reused)
+		selftests_on "$profile" --group basic,disruptive "${selection[@]}"
+		selftests_on "$profile" --group disruptive "${TEARDOWN[@]}"
+	done
+	selftests_on hfi1 user_dead_keys. user_invalidation.
+	selftests_on awkward --group stand-in awkward.
+}
+
+soak_profile_campaigns_debug() {
+	local profile
+	for profile in irdma mlx5 awkward infiniband; do
+		selftests_on "$profile" --soak 60 fuzz. lane_failures.
+	done
+	selftests_on irdma --group stand-in --soak 30
+}
+
+soak_profile_psm3_debug() {
+	ktap scripts/vm --nodes 2 --cpus 1 --nic mlx5 -- \
+		tests/psm3/run transfer:{default:300001,rdma3:300001,rdma1:5000003}
+}
