@@ -141,7 +141,7 @@ soak_no_kernel_mode_debug() {
 }
 
 soak_psm3_jobs() {
-	real_clients psm3 same-key two-users multi-rail
+	real_clients psm3 same-key two-users multi-rail cgroup
 }
 
 # link-down comes last: it sets eth0 down, after which rxe0 may have no QP 1.

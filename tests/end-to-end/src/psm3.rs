@@ -50,6 +50,7 @@ pub fn run_case(words: &[&str], seed: u64) {
         ["same-key"] => jobs::same_key(),
         ["two-users"] => jobs::two_users(),
         ["multi-rail"] => jobs::multi_rail(),
+        ["cgroup"] => jobs::in_a_cgroup(),
         [
             "outage",
             kind @ ("silence" | "link-down"),

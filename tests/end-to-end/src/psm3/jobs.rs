@@ -1,11 +1,11 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Several jobs, and several devices.
+//! Several jobs, several devices, and a job under limits.
 
 use super::{IDLE_PRIORITY, JOB_KEY, LANES, PingPong};
 use crate::{
     network::{add_second_rail, connected_qps},
-    shell::{HOSTS, Undo, as_user, run},
+    shell::{HOSTS, Undo, as_user, on_both, run},
 };
 use std::{thread, time::Duration};
 
@@ -58,4 +58,28 @@ pub fn multi_rail() {
     for place in ["n1/rxe0", "n1/rxe1", "n2/rxe0", "n2/rxe1"] {
         counters.expect(place, "event.recv_write_bytes", job.size..);
     }
+}
+
+/// One message has more windows than the job's cgroup has objects, and each is an MR.
+pub fn in_a_cgroup() {
+    const CGROUP: &str = "/sys/fs/cgroup/rv-psm3";
+    const OBJECTS: u64 = 250;
+    on_both(&format!(
+        "echo +rdma >/sys/fs/cgroup/cgroup.subtree_control && mkdir {CGROUP}"
+    ));
+    let _remove = Undo(&HOSTS, format!("rmdir {CGROUP}"));
+    on_both(&format!(
+        "echo rxe0 hca_object={OBJECTS} >{CGROUP}/rdma.max"
+    ));
+    let enter = format!(r#"sh -c 'echo 0 >{CGROUP}/cgroup.procs && exec "$@"' sh"#);
+    let job = PingPong {
+        prefix: format!("{IDLE_PRIORITY} {enter}"),
+        ..PingPong::new(40 << 20, 2, "PSM3_RDMA=1")
+    };
+    let counters = job.run();
+    counters.expect_both("rndv_rdma_cpu_send_bytes", job.rdma_bytes()..);
+    counters.expect_both("rv_miss", OBJECTS..);
+    counters.expect_both("rv_max_nelems", 1..OBJECTS);
+    counters.expect_both("rv_evict", 1..);
+    counters.expect_both("rv_failed", 0..=0);
 }
