@@ -134,12 +134,20 @@ void rv_helper_block_signals(sigset_t *before)
 
 void rv_helper_restore_signals(sigset_t *before)
 {
+	bool was_pending = task_sigpending(current);
+
 	sigprocmask(SIG_SETMASK, before, NULL);
+	/* SIGCONT can take back a SIGSTOP, and a system call restarts only with this flag. */
+	if (was_pending)
+		set_thread_flag(TIF_SIGPENDING);
 }
 
 int rv_helper_pin_pages_long_term(unsigned long start, int count, bool writable,
 				  struct page **pages)
 {
+	/* MMU notifiers report addresses without their tags. */
+	if (untagged_addr(start) != start)
+		return -EFAULT;
 	return pin_user_pages_fast(start, count, FOLL_LONGTERM | (writable ? FOLL_WRITE : 0),
 				   pages);
 }

@@ -94,14 +94,13 @@ fn largest_batch(env: &Env) {
 fn may_span_connections(env: &Env) {
     let pair = pair_with(env, |_| {});
     let Pair { server, client } = &pair;
-    // Another `rem_addr` makes another connection, here to a second job at the server's address.
-    let file = open();
-    let params = raw::attach_params(&server.port, &server.config).unwrap();
-    file.attach(changed(params, |params| params.loc_addr ^= 1))
-        .unwrap();
-    let ring = raw::Ring::map(&file, server.config.ring_slots).unwrap();
-    let mr = register(&file, server.mr.addr, PAGE, WRITABLE).unwrap();
-    file.conn_create(raw::create_params(&server.port, &server.peer))
+    // Another `rem_addr` at both ends makes another connection, here with a second rank.
+    let other = Rank::attach(&server.port, &server.config);
+    let target = other.target(&other.register(&server.buffer));
+    let create = raw::create_params(&server.port, &server.peer);
+    other
+        .file
+        .conn_create(changed(create, |create| create.rem_addr ^= 1))
         .unwrap();
     let create = raw::create_params(&client.port, &client.peer);
     let second = client
@@ -112,8 +111,9 @@ fn may_span_connections(env: &Env) {
     client.wait_connected(second);
 
     let mut writes = numbered(&pair, 5);
-    for write in &mut writes[2..4] {
-        (write.handle, write.rkey) = (second.handle, mr.rkey);
+    for id in 2..4 {
+        writes[id] = client.batch_write(target, id as u32);
+        writes[id].handle = second.handle;
     }
     assert_eq!(client.post_batch(&writes).unwrap().0, 5);
     for _ in 0..5 {
@@ -126,7 +126,7 @@ fn may_span_connections(env: &Env) {
         assert_fields!(event, conn_handle: conn.conn_handle);
     }
     server.wait_unread(3);
-    wait_until("the second job's events", || ring.unread().count() == 2);
+    other.wait_unread(2);
 }
 
 fn stops_at_the_first_bad_write(env: &Env) {
