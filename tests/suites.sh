@@ -14,7 +14,7 @@ TEST_SUITES=(rustfmt shellcheck clippy no-user-mr host make "${GUEST_SUITES[@]}"
 SOAK_SUITES=(
 	models campaigns slow-debug two-node-debug campaigns-debug fuzz-debug
 	psm3-modes psm3-jobs psm3-faults no-kernel-mode-debug mpi
-	profiles-debug profile-campaigns-debug profile-psm3-debug
+	profiles-debug profile-campaigns-debug profile-psm3-debug breakages-debug
 	older-kernel packages in-tree clone vm
 )
 

@@ -39,6 +39,13 @@ soak_profile_campaigns_debug() {
 }
 
 soak_profile_psm3_debug() {
-	ktap scripts/vm --nodes 2 --cpus 1 --nic mlx5 -- \
-		tests/psm3/run transfer:{default:300001,rdma3:300001,rdma1:5000003}
+	local profile
+	for profile in irdma mlx5; do
+		ktap scripts/vm --nodes 2 --cpus 1 --nic "$profile" -- \
+			tests/psm3/run transfer:{default:300001,rdma3:300001,rdma1:5000003}
+	done
+}
+
+soak_breakages_debug() {
+	ktap tests/stand-in/break-rv
 }
