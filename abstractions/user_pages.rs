@@ -186,6 +186,12 @@ impl PinnedPages {
         self.unpin_all()
     }
 
+    /// Leaves them pinned for good, and frees the rest.
+    pub(super) fn leak(mut self) {
+        // INVARIANT: None is left.
+        self.pages.clear();
+    }
+
     fn unpin_all(&mut self) -> KVVec<PageId> {
         // INVARIANT: None is left.
         let mut pages = mem::take(&mut self.pages);

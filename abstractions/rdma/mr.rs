@@ -101,6 +101,18 @@ impl MappedPages {
             device: device.clone(),
         })
     }
+
+    /// Leaves them mapped and pinned for good, and frees the rest, so that the device can go.
+    fn leak(self) {
+        let mut this = ManuallyDrop::new(self);
+        // SAFETY: By the invariant the table is ours, and an MR has its own copy of the addresses.
+        // `this` is neither used nor dropped afterwards.
+        unsafe {
+            bindings::sg_free_table(&mut this.table);
+            ptr::read(&this.pinned).leak();
+            ptr::drop_in_place(&mut this.device);
+        }
+    }
 }
 
 impl Drop for MappedPages {
@@ -278,14 +290,12 @@ impl Region {
 impl Drop for Region {
     fn drop(&mut self) {
         might_sleep();
-        if self.mr.destroy() {
-            // SAFETY: The key is dead, and the field is not used again.
-            unsafe { ManuallyDrop::drop(&mut self.pages) };
-        } else {
+        // SAFETY: The field is not used again.
+        let pages = unsafe { ManuallyDrop::take(&mut self.pages) };
+        if !self.mr.destroy() {
             // A device that is being reset refuses every region.
             kernel::pr_err_once!("cannot deregister memory, so it stays pinned\n");
-            // SAFETY: The field is not used again. The device can still be removed.
-            unsafe { ptr::drop_in_place(&raw mut self.pages.device) };
+            pages.leak();
         }
     }
 }

@@ -7,11 +7,9 @@ selftests_on() {
 	ktap scripts/vm --nic "$1" -- rv-selftests --seed "${SEED:-$SRANDOM}" "${@:2}"
 }
 
-# The stand-in group adds devices of each profile by itself. kmemleak reports the memory that rv
-# leaves pinned after a reset, so that test is left out.
+# The stand-in group adds devices of each profile by itself.
 test_stand_in_debug() {
-	selftests_on irdma --group basic,stand-in --times irdma. mlx5. nic. infiniband. hfi1 dead_keys. \
-		--exclude irdma.removal_during_a_reset
+	selftests_on irdma --group basic,stand-in --times irdma. mlx5. nic. infiniband. hfi1 dead_keys.
 }
 
 # Those of SLOW_ON_DEBUG in which a device goes under traffic, and that need no Ethernet.
