@@ -111,9 +111,9 @@ fn may_span_connections(env: &Env) {
     client.wait_connected(second);
 
     let mut writes = numbered(&pair, 5);
-    for id in 2..4 {
-        writes[id] = client.batch_write(target, id as u32);
-        writes[id].handle = second.handle;
+    for (write, id) in writes[2..4].iter_mut().zip(2..) {
+        *write = client.batch_write(target, id);
+        write.handle = second.handle;
     }
     assert_eq!(client.post_batch(&writes).unwrap().0, 5);
     for _ in 0..5 {
