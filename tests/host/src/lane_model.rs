@@ -116,6 +116,8 @@ enum Timer {
 enum Reader {
     Slow,
     Stopped,
+    /// Stopped, and left so by the stall timer, which would otherwise keep longer ones from firing.
+    NotCutOff,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -361,7 +361,10 @@ impl End {
                 around.verdict.barrier_broken |=
                     around.peer.holds_events_of(self.awaits_notice_for.take());
             }
-            Move::Fire(_, Timer::Stall) => self.expire(self.stall_timer().unwrap(), around),
+            Move::Fire(_, Timer::Stall) => {
+                self.expire(self.stall_timer().unwrap(), around);
+                self.reader = self.reader.and(Some(Reader::NotCutOff));
+            }
             Move::Fire(_, Timer::PortReturns) => self.feed(Event::PortUp, around),
             Move::Fire(_, Timer::ReaderCatchesUp) => self.forget_held_events(),
             Move::Fire(_, Timer::Resend) => self.current_id().resend(around.channel),
