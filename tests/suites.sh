@@ -92,8 +92,9 @@ test_mpi() {
 # debug kernel. `make soak` runs them there.
 SLOW_ON_DEBUG=(
 	addresses. allocation_failures.in_create connect.ranks_and_nodes credits.overloaded credits.window
-	data.largest extremes.every_field in_flight. late_acks.lose leaving.close leaving.last limits. link. module.
-	negotiation. observing. slow_readers. strangers. teardown.close teardown.device teardown.reloading
+	data.largest extremes.every_field in_flight. late_acks. leaving.close leaving.last limits. link.
+	module. negotiation. observing. slow_readers. strangers. teardown.close teardown.device
+	teardown.reloading waiting.removal
 )
 
 test_selftests_debug() {

@@ -21,6 +21,8 @@ soak_profiles_debug() {
 		selection=("${SLOW_ON_DEBUG[@]/#/--exclude=}")
 		# Its keys come round again, which mlx5.reused_user_key checks.
 		[[ $profile != mlx5 ]] || selection+=(--exclude user_dead_keys.after_the_mr_is_reused)
+		# It needs more MRs than the device has.
+		[[ $profile != awkward ]] || selection+=(--exclude cache.spare_mrs_follow)
 		selftests_on "$profile" --group basic,disruptive "${selection[@]}"
 		selftests_on "$profile" --group disruptive "${TEARDOWN[@]}"
 	done
