@@ -145,8 +145,10 @@ void rv_helper_restore_signals(sigset_t *before)
 int rv_helper_pin_pages_long_term(unsigned long start, int count, bool writable,
 				  struct page **pages)
 {
+	unsigned long untagged = untagged_addr(start);
+
 	/* MMU notifiers report addresses without their tags. */
-	if (untagged_addr(start) != start)
+	if (untagged != start)
 		return -EFAULT;
 	return pin_user_pages_fast(start, count, FOLL_LONGTERM | (writable ? FOLL_WRITE : 0),
 				   pages);
