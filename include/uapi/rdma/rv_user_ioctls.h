@@ -35,21 +35,41 @@
 #define RV_ABI_VER_MINOR_4 4
 #define RV_ABI_VER_MINOR_5 5
 
+/* What concerns GPU memory has a version of its own. */
+#define RV_GPU_ABI_VER_MAJOR 1
+#define RV_GPU_ABI_VER_MINOR 5
+
+#define RV_GPU_ABI_VERSION(major, minor) RV_ABI_VERSION(major, minor)
+#define RV_GPU_ABI_VERSION_CURRENT \
+	RV_GPU_ABI_VERSION(RV_GPU_ABI_VER_MAJOR, RV_GPU_ABI_VER_MINOR)
+
+#define RV_GPU_ABI_VER_MAJOR_1 1
+#define RV_GPU_ABI_VER_MINOR_0 0
+#define RV_GPU_ABI_VER_MINOR_1 1
+#define RV_GPU_ABI_VER_MINOR_2 2
+
 /* Versions and capabilities */
 
 #define RV_CAP_USER_MR		(1ULL << 0)	/* MRs in the caller's own PD */
 #define RV_CAP_EVICT		(1ULL << 1)	/* RV_IOCTL_EVICT */
-/* Extensions that Intel's module lacks. Its GPU builds use bits 61 to 63. */
+/* Extensions that Intel's module lacks */
 #define RV_CAP_POST_BATCH	(1ULL << 32)	/* RV_IOCTL_POST_BATCH */
 #define RV_CAP_POLL		(1ULL << 33)	/* poll(2) and epoll(7) */
 #define RV_CAP_CONN_RELEASE	(1ULL << 34)	/* RV_IOCTL_CONN_RELEASE */
 #define RV_CAP_STATUS		(1ULL << 35)	/* RV_IOCTL_STATUS */
+/* A caller that sets any of these declares its GPU version too. */
+#define RV_CAP_INTEL_GPU	(1ULL << 61)	/* GPU memory is named by a dma-buf */
+#define RV_CAP_NVIDIA_GPU	(1ULL << 62)	/* by its address alone: never offered */
+#define RV_CAP_GPU_DIRECT	(1ULL << 63)	/* the GPU cache and its commands */
+#define RV_CAP_GPU_MASK \
+	(RV_CAP_INTEL_GPU | RV_CAP_NVIDIA_GPU | RV_CAP_GPU_DIRECT)
 
 struct rv_capability_params {
 	__u16 major_rev;	/* in: the caller's version; out: the module's */
 	__u16 minor_rev;
-	__u32 pad;		/* handed back unchanged */
-	__u64 capability;	/* out: RV_CAP_* */
+	__u16 gpu_major_rev;	/* likewise */
+	__u16 gpu_minor_rev;
+	__u64 capability;	/* RV_CAP_*; in: only RV_CAP_GPU_MASK matters */
 	__u64 resv2[6];		/* handed back unchanged */
 };
 
@@ -57,9 +77,12 @@ struct rv_capability_params {
 
 #define RV_RDMA_MODE_USER	0	/* cache MRs of the caller's PD, no more */
 #define RV_RDMA_MODE_KERNEL	1	/* also join a job and post writes */
-#define RV_RDMA_MODE_MAX	1
-#define RV_RDMA_MODE_MASK	1
+#define RV_RDMA_MODE_GPU_ONLY	2	/* no device: only map GPU memory */
+#define RV_RDMA_MODE_MAX	2
+#define RV_RDMA_MODE_MASK	3
 #define RV_RDMA_MODE_UPSIZE_CPU	0x20	/* flag: take the larger default cache */
+#define RV_RDMA_MODE_UPSIZE_GPU	0x40	/* flag: the same for the GPU cache */
+#define RV_RDMA_MODE_GPU	0x80	/* flag: have a GPU cache */
 
 #define RV_MAX_DEV_NAME_LEN	64	/* with the NUL */
 #define RV_MAX_NUM_CONN		16
@@ -67,7 +90,10 @@ struct rv_capability_params {
 #define RV_MAX_JOB_KEY_LEN	16
 #define RV_MAX_CQ_ENTRIES	10000
 
-/* The input of ABI 1.6. Members from port_num on are for KERNEL mode. */
+/*
+ * The input of ABI 1.6. Members from port_num on are for KERNEL mode, except
+ * that a GPU cache needs gpu_cache_size, port_num and loc_gid_index.
+ */
 struct rv_attach_params_in {
 	char dev_name[RV_MAX_DEV_NAME_LEN];
 	__u32 mr_cache_size;	/* MiB; 0 for the default */
@@ -83,7 +109,7 @@ struct rv_attach_params_in {
 	__u8 job_key[RV_MAX_JOB_KEY_LEN];
 	__u8 job_key_len;
 	__u8 resv3[3];
-	__u32 pad;
+	__u32 gpu_cache_size;	/* MiB; 0 for the default */
 	__u64 service_id;	/* host order; 0 for the default */
 	__u64 context;		/* unused */
 	__u32 cq_entries;	/* slots in the event ring; 0 for no ring */
@@ -110,7 +136,7 @@ struct rv_attach_params_in_r5 {
 	__u8 job_key[RV_MAX_JOB_KEY_LEN];
 	__u8 job_key_len;
 	__u8 resv3[3];
-	__u32 pad;
+	__u32 gpu_cache_size;
 	__u64 service_id;
 	__u64 context;
 	__u32 cq_entries;
@@ -127,10 +153,22 @@ struct rv_attach_params_out {
 	__u64 max_fmr_size;	/* largest kernel MR; stored from ABI 1.4 on */
 };
 
+/* The output for a file that has a GPU cache */
+struct rv_attach_params_out_gpu {
+	__u32 rv_index;
+	__u32 mr_cache_size;
+	__u32 q_depth;
+	__u32 reconnect_timeout;
+	__u32 gpu_cache_size;	/* the value in force */
+	__u32 resv;
+	__u64 max_fmr_size;	/* largest kernel MR, and largest GPU MR */
+};
+
 struct rv_attach_params {
 	union {
 		struct rv_attach_params_in in;
 		struct rv_attach_params_out out;
+		struct rv_attach_params_out_gpu out_gpu;
 	};
 };
 
@@ -138,6 +176,7 @@ struct rv_attach_params_r5 {
 	union {
 		struct rv_attach_params_in_r5 in;
 		struct rv_attach_params_out out;
+		struct rv_attach_params_out_gpu out_gpu;
 	};
 };
 
@@ -145,19 +184,24 @@ struct rv_attach_params_r5 {
 
 /* Joins the verbs access bits to ask for an MR in the job's PD. */
 #define IBV_ACCESS_KERNEL 0x80000000
+/* Joins them to name memory of the GPU cache. */
+#define IBV_ACCESS_IS_GPU_ADDR 0x10000000
 
-/* ibv_pd_handle, cmd_fd_int, ulen and udata are for user MRs. */
+/*
+ * ibv_pd_handle, cmd_fd_int, ulen and udata are for user MRs. ipc_handle,
+ * alloc_id and base_addr are for GPU memory.
+ */
 struct rv_mem_params_in {
 	__u32 ibv_pd_handle;	/* uverbs handle of the PD */
 	__u32 cmd_fd_int;	/* uverbs command descriptor that owns it */
 	__u64 addr;
 	__u64 length;
 	__u32 access;
-	__u32 pad;
+	__u32 ipc_handle;	/* descriptor of the allocation's dma-buf */
 	__u64 ulen;		/* bytes at udata */
 	void *udata;		/* private input for the device's driver */
-	__u64 pad2;
-	__u64 pad3;
+	__u64 alloc_id;		/* tells allocations at one address apart */
+	__u64 base_addr;	/* the address of the dma-buf's first byte */
 };
 
 /* ABI 1.2 to 1.4 */
@@ -225,6 +269,8 @@ struct rv_dereg_params_in {
 #define RV_EVICT_TYPE_SEARCH_EXACT	1	/* one entry that holds the range */
 #define RV_EVICT_TYPE_SEARCH_RANGE	2	/* all entries that overlap it */
 #define RV_EVICT_TYPE_AMOUNT		3	/* the longest idle */
+#define RV_EVICT_TYPE_GPU_SEARCH_RANGE	65	/* the last two, for the GPU cache */
+#define RV_EVICT_TYPE_GPU_AMOUNT	66
 
 struct rv_evict_search {
 	__u64 addr;
@@ -281,6 +327,117 @@ struct rv_cache_stats_params_out {
 	__u64 failed;		/* registrations that went wrong */
 	__u64 remove;		/* idle entries whose pages were replaced */
 	__u64 evict;
+};
+
+/* GPU memory */
+
+/* Maps an allocation for the CPU, until its entry leaves the GPU cache. */
+struct rv_gpu_mem_params_in {
+	__u64 gpu_buf_size;
+	__u64 gpu_buf_addr;	/* the address of the dma-buf's first byte */
+	__u32 access;		/* must have IBV_ACCESS_IS_GPU_ADDR */
+	__u32 ipc_handle;	/* this and the next: as for RV_IOCTL_REG_MEM */
+	__u64 alloc_id;
+};
+
+/* GPU ABI 1.0, which the module refuses */
+struct rv_gpu_mem_params_in_r0 {
+	__u64 gpu_buf_size;
+	__u64 gpu_buf_addr;
+	__u32 access;
+	__u32 ipc_handle;
+};
+
+struct rv_gpu_mem_params_out {
+	__u64 host_buf_addr;	/* where the CPU sees the byte at gpu_buf_addr */
+	__u64 phys_addr;	/* always 0 */
+};
+
+struct rv_gpu_mem_params {
+	union {
+		struct rv_gpu_mem_params_in in;
+		struct rv_gpu_mem_params_out out;
+	};
+};
+
+struct rv_gpu_mem_params_r0 {
+	union {
+		struct rv_gpu_mem_params_in_r0 in;
+		struct rv_gpu_mem_params_out out;
+	};
+};
+
+/*
+ * The names are those of rv_cache_stats_params_out. With _reg they count only
+ * MRs, and with _mmap only mappings. No entry is both, so these are always 0:
+ * the members with _both, hit_add_reg and hit_add_mmap.
+ */
+struct rv_gpu_cache_stats_params_out {
+	__u64 cache_size;
+	__u64 cache_size_reg;
+	__u64 cache_size_mmap;
+	__u64 cache_size_both;
+	__u64 max_cache_size;
+	__u64 max_cache_size_reg;
+	__u64 max_cache_size_mmap;
+	__u64 max_cache_size_both;
+	__u32 limit_cache_size;
+	__u32 count;
+	__u32 count_reg;
+	__u32 count_mmap;
+	__u32 count_both;
+	__u32 max_count;
+	__u32 max_count_reg;
+	__u32 max_count_mmap;
+	__u32 max_count_both;
+	__u32 inuse;
+	__u32 inuse_reg;
+	__u32 inuse_mmap;
+	__u32 inuse_both;
+	__u32 max_inuse;
+	__u32 max_inuse_reg;
+	__u32 max_inuse_mmap;
+	__u32 max_inuse_both;
+	__u32 max_refcount;
+	__u32 max_refcount_reg;
+	__u32 max_refcount_mmap;
+	__u32 max_refcount_both;
+	__u32 pad;
+	__u64 inuse_bytes;
+	__u64 inuse_bytes_reg;
+	__u64 inuse_bytes_mmap;
+	__u64 inuse_bytes_both;
+	__u64 max_inuse_bytes;
+	__u64 max_inuse_bytes_reg;
+	__u64 max_inuse_bytes_mmap;
+	__u64 max_inuse_bytes_both;
+	__u64 hit;
+	__u64 hit_reg;
+	__u64 hit_add_reg;
+	__u64 hit_mmap;
+	__u64 hit_add_mmap;
+	__u64 miss;
+	__u64 miss_reg;
+	__u64 miss_mmap;
+	__u64 full;
+	__u64 full_reg;
+	__u64 full_mmap;
+	__u64 failed_pin;	/* the dma-buf could not be had for the device */
+	__u64 failed_reg;
+	__u64 failed_mmap;
+	__u64 remove;
+	__u64 remove_reg;
+	__u64 remove_mmap;
+	__u64 remove_both;
+	__u64 evict;
+	__u64 evict_reg;
+	__u64 evict_mmap;
+	__u64 evict_both;
+	__u64 inval_mr;		/* MRs that were stale or revoked while in use */
+	__u64 post_write;	/* all of the file's writes */
+	__u64 post_write_bytes;
+	__u64 gpu_post_write;	/* those from GPU memory */
+	__u64 gpu_post_write_bytes;
 };
 
 /* Connections. A connection is made of lanes, which member names call sconn. */
@@ -552,6 +709,7 @@ struct rv_event_stats_params_out {
 #define RV_STATUS_CONN		5	/* of a job */
 #define RV_STATUS_LANE		6	/* of a connection */
 #define RV_STATUS_CACHE		7	/* of a device: a rank in USER mode */
+#define RV_STATUS_GPU_CACHE	8	/* of the node */
 
 struct rv_status_record {
 	__u32 type;		/* RV_STATUS_* */
@@ -595,6 +753,16 @@ struct rv_status_rank {
 	__u64 overflow_cnt;
 	struct rv_cache_stats_params_out cache;
 	struct rv_event_stats_params_out events;
+};
+
+/* A file in GPU_ONLY mode has no other record. */
+struct rv_status_gpu_cache {
+	struct rv_status_record record;
+	__u64 id;		/* this and the next three: as in rv_status_rank */
+	char comm[16];
+	__u32 pid;
+	__u32 uid;
+	struct rv_gpu_cache_stats_params_out cache;
 };
 
 struct rv_status_conn {
@@ -663,6 +831,13 @@ struct rv_status_params {
 	_IOR(RV_MAGIC, 0xfe, struct rv_event_stats_params_out)
 #define RV_IOCTL_CONN_GET_CONN_COUNT \
 	_IOWR(RV_MAGIC, 0xff, struct rv_conn_get_conn_count_params)
+
+/* With RV_CAP_GPU_DIRECT. Number 0xee had a meaning up to GPU ABI 1.1. */
+#define RV_IOCTL_GPU_PIN_MMAP	_IOWR(RV_MAGIC, 0xf5, struct rv_gpu_mem_params)
+#define RV_IOCTL_GPU_PIN_MMAP_R0 \
+	_IOWR(RV_MAGIC, 0xf5, struct rv_gpu_mem_params_r0)
+#define RV_IOCTL_GPU_GET_CACHE_STATS \
+	_IOR(RV_MAGIC, 0xef, struct rv_gpu_cache_stats_params_out)
 
 /* Extensions: test the matching RV_CAP_* bit first. */
 #define RV_IOCTL_POST_BATCH	_IOW(RV_MAGIC, 0xd0, struct rv_post_batch_params)

@@ -132,7 +132,7 @@ impl File {
         unsafe { exchange!(self, RV_IOCTL_REG_MEM, rv_mem_params, input) }
     }
 
-    /// REG_MEM_R4, which reads only the members of `input` before `pad3`.
+    /// REG_MEM_R4, which reads only the members of `input` before `base_addr`.
     ///
     /// # Safety
     ///
@@ -142,7 +142,7 @@ impl File {
         unsafe { exchange!(self, RV_IOCTL_REG_MEM_R4, rv_mem_params, input) }
     }
 
-    /// REG_MEM_R1, which reads only the members of `input` before `pad2`.
+    /// REG_MEM_R1, which reads only the members of `input` before `alloc_id`.
     ///
     /// # Safety
     ///

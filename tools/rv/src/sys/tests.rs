@@ -112,3 +112,30 @@ fn extensions() {
         rv_conn_release_params 16 { handle 0 flags 8 reserved 12 }
     }
 }
+
+#[test]
+fn gpu_memory() {
+    assert_eq!(RV_IOCTL_GPU_PIN_MMAP, 0xc020_1bf5);
+    assert_eq!(RV_IOCTL_GPU_PIN_MMAP_R0, 0xc018_1bf5);
+    assert_eq!(RV_IOCTL_GPU_GET_CACHE_STATS, 0x81b0_1bef);
+    assert_layout! {
+        rv_capability_params 64 { gpu_major_rev 4 gpu_minor_rev 6 }
+        rv_attach_params_in 160 { gpu_cache_size 116 }
+        rv_attach_params_in_r5 152 { gpu_cache_size 116 }
+        rv_attach_params_out_gpu 32 {
+            rv_index 0 mr_cache_size 4 q_depth 8 reconnect_timeout 12 gpu_cache_size 16
+            max_fmr_size 24
+        }
+        rv_mem_params_in 64 { ipc_handle 28 alloc_id 48 base_addr 56 }
+        rv_gpu_mem_params_in 32 { gpu_buf_size 0 gpu_buf_addr 8 access 16 ipc_handle 20 alloc_id 24 }
+        rv_gpu_mem_params_out 16 { host_buf_addr 0 phys_addr 8 }
+        rv_gpu_cache_stats_params_out 432 {
+            cache_size 0 cache_size_reg 8 cache_size_mmap 16 cache_size_both 24 max_cache_size 32
+            limit_cache_size 64 count 68 max_count 84 inuse 100 max_inuse 116 max_refcount 132
+            inuse_bytes 152 max_inuse_bytes 184 hit 216 hit_reg 224 hit_add_reg 232 hit_mmap 240
+            hit_add_mmap 248 miss 256 full 280 failed_pin 304 failed_reg 312 failed_mmap 320
+            remove 328 evict 360 inval_mr 392 post_write 400 post_write_bytes 408
+            gpu_post_write 416 gpu_post_write_bytes 424
+        }
+    }
+}
