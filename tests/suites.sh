@@ -9,7 +9,7 @@ GUEST_SUITES=(
 	selftests-debug stand-in-debug
 )
 # shellcheck disable=SC2034 # scripts/test reads it.
-TEST_SUITES=(rustfmt shellcheck clippy no-user-mr host make "${GUEST_SUITES[@]}" kunit)
+TEST_SUITES=(rustfmt shellcheck clippy no-user-mr host crate make "${GUEST_SUITES[@]}" kunit)
 # shellcheck disable=SC2034 # scripts/soak reads it.
 SOAK_SUITES=(
 	models campaigns slow-debug two-node-debug campaigns-debug fuzz-debug
@@ -57,6 +57,10 @@ two_node_selftests() {
 # real_clients psm3|mpi CASE...: ranks poll, so more CPUs than the host has only slow them.
 real_clients() {
 	ktap scripts/vm --nodes 2 --cpus $(($(nproc) < 4 ? 1 : 2)) -- env "SEED=${SEED:-0}" "tests/$1/run" "${@:2}"
+}
+
+test_crate() {
+	ktap tests/install/crate
 }
 
 test_make() {

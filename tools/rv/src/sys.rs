@@ -10,7 +10,17 @@
     clippy::undocumented_unsafe_blocks
 )]
 
-include!(concat!(env!("OUT_DIR"), "/sys.rs"));
+#[cfg(any(
+    target_arch = "mips",
+    target_arch = "mips64",
+    target_arch = "powerpc",
+    target_arch = "powerpc64",
+    target_arch = "sparc",
+    target_arch = "sparc64"
+))]
+compile_error!("this architecture encodes ioctl numbers in another way than these bindings do");
+
+include!("sys/bindings.rs");
 
 #[cfg(test)]
 mod tests;
