@@ -41,26 +41,43 @@ pub const RV_ABI_VER_MINOR_2: u32 = 2;
 pub const RV_ABI_VER_MINOR_3: u32 = 3;
 pub const RV_ABI_VER_MINOR_4: u32 = 4;
 pub const RV_ABI_VER_MINOR_5: u32 = 5;
+pub const RV_GPU_ABI_VER_MAJOR: u32 = 1;
+pub const RV_GPU_ABI_VER_MINOR: u32 = 5;
+pub const RV_GPU_ABI_VERSION_CURRENT: u32 = 65541;
+pub const RV_GPU_ABI_VER_MAJOR_1: u32 = 1;
+pub const RV_GPU_ABI_VER_MINOR_0: u32 = 0;
+pub const RV_GPU_ABI_VER_MINOR_1: u32 = 1;
+pub const RV_GPU_ABI_VER_MINOR_2: u32 = 2;
 pub const RV_CAP_USER_MR: u32 = 1;
 pub const RV_CAP_EVICT: u32 = 2;
 pub const RV_CAP_POST_BATCH: u64 = 4294967296;
 pub const RV_CAP_POLL: u64 = 8589934592;
 pub const RV_CAP_CONN_RELEASE: u64 = 17179869184;
 pub const RV_CAP_STATUS: u64 = 34359738368;
+pub const RV_CAP_INTEL_GPU: u64 = 2305843009213693952;
+pub const RV_CAP_NVIDIA_GPU: u64 = 4611686018427387904;
+pub const RV_CAP_GPU_DIRECT: i64 = -9223372036854775808;
+pub const RV_CAP_GPU_MASK: i64 = -2305843009213693952;
 pub const RV_RDMA_MODE_USER: u32 = 0;
 pub const RV_RDMA_MODE_KERNEL: u32 = 1;
-pub const RV_RDMA_MODE_MAX: u32 = 1;
-pub const RV_RDMA_MODE_MASK: u32 = 1;
+pub const RV_RDMA_MODE_GPU_ONLY: u32 = 2;
+pub const RV_RDMA_MODE_MAX: u32 = 2;
+pub const RV_RDMA_MODE_MASK: u32 = 3;
 pub const RV_RDMA_MODE_UPSIZE_CPU: u32 = 32;
+pub const RV_RDMA_MODE_UPSIZE_GPU: u32 = 64;
+pub const RV_RDMA_MODE_GPU: u32 = 128;
 pub const RV_MAX_DEV_NAME_LEN: u32 = 64;
 pub const RV_MAX_NUM_CONN: u32 = 16;
 pub const RV_MAX_INDEX_BITS: u32 = 12;
 pub const RV_MAX_JOB_KEY_LEN: u32 = 16;
 pub const RV_MAX_CQ_ENTRIES: u32 = 10000;
 pub const IBV_ACCESS_KERNEL: u32 = 2147483648;
+pub const IBV_ACCESS_IS_GPU_ADDR: u32 = 268435456;
 pub const RV_EVICT_TYPE_SEARCH_EXACT: u32 = 1;
 pub const RV_EVICT_TYPE_SEARCH_RANGE: u32 = 2;
 pub const RV_EVICT_TYPE_AMOUNT: u32 = 3;
+pub const RV_EVICT_TYPE_GPU_SEARCH_RANGE: u32 = 65;
+pub const RV_EVICT_TYPE_GPU_AMOUNT: u32 = 66;
 pub const RV_CONN_STATS_AGGREGATE: u32 = 255;
 pub const RV_CONN_STAT_FLAG_SERVER: u32 = 1;
 pub const RV_CONN_STAT_FLAG_CLIENT: u32 = 2;
@@ -76,6 +93,7 @@ pub const RV_STATUS_RANK: u32 = 4;
 pub const RV_STATUS_CONN: u32 = 5;
 pub const RV_STATUS_LANE: u32 = 6;
 pub const RV_STATUS_CACHE: u32 = 7;
+pub const RV_STATUS_GPU_CACHE: u32 = 8;
 pub const RV_LANE_INIT: u32 = 0;
 pub const RV_LANE_WAITING: u32 = 1;
 pub const RV_LANE_RESOLVING: u32 = 2;
@@ -104,6 +122,9 @@ pub const RV_IOCTL_QUERY_R2: u32 = 2151685116;
 pub const RV_IOCTL_CONN_GET_STATS: u32 = 3241679869;
 pub const RV_IOCTL_GET_EVENT_STATS: u32 = 2150636542;
 pub const RV_IOCTL_CONN_GET_CONN_COUNT: u32 = 3222281215;
+pub const RV_IOCTL_GPU_PIN_MMAP: u32 = 3223329781;
+pub const RV_IOCTL_GPU_PIN_MMAP_R0: u32 = 3222805493;
+pub const RV_IOCTL_GPU_GET_CACHE_STATS: u32 = 2175802351;
 pub const RV_IOCTL_POST_BATCH: u32 = 1075321808;
 pub const RV_IOCTL_CONN_RELEASE: u32 = 1074797521;
 pub const RV_IOCTL_STATUS: u32 = 1074797522;
@@ -164,7 +185,8 @@ pub struct ib_uverbs_ah_attr {
 pub struct rv_capability_params {
     pub major_rev: __u16,
     pub minor_rev: __u16,
-    pub pad: __u32,
+    pub gpu_major_rev: __u16,
+    pub gpu_minor_rev: __u16,
     pub capability: __u64,
     pub resv2: [__u64; 6usize],
 }
@@ -185,7 +207,7 @@ pub struct rv_attach_params_in {
     pub job_key: [__u8; 16usize],
     pub job_key_len: __u8,
     pub resv3: [__u8; 3usize],
-    pub pad: __u32,
+    pub gpu_cache_size: __u32,
     pub service_id: __u64,
     pub context: __u64,
     pub cq_entries: __u32,
@@ -221,7 +243,7 @@ pub struct rv_attach_params_in_r5 {
     pub job_key: [__u8; 16usize],
     pub job_key_len: __u8,
     pub resv3: [__u8; 3usize],
-    pub pad: __u32,
+    pub gpu_cache_size: __u32,
     pub service_id: __u64,
     pub context: __u64,
     pub cq_entries: __u32,
@@ -248,6 +270,17 @@ pub struct rv_attach_params_out {
     pub max_fmr_size: __u64,
 }
 #[repr(C)]
+#[derive(Debug, Default, Copy, Clone, PartialEq)]
+pub struct rv_attach_params_out_gpu {
+    pub rv_index: __u32,
+    pub mr_cache_size: __u32,
+    pub q_depth: __u32,
+    pub reconnect_timeout: __u32,
+    pub gpu_cache_size: __u32,
+    pub resv: __u32,
+    pub max_fmr_size: __u64,
+}
+#[repr(C)]
 #[derive(Copy, Clone)]
 pub struct rv_attach_params {
     pub __bindgen_anon_1: rv_attach_params__bindgen_ty_1,
@@ -257,6 +290,7 @@ pub struct rv_attach_params {
 pub union rv_attach_params__bindgen_ty_1 {
     pub in_: rv_attach_params_in,
     pub out: rv_attach_params_out,
+    pub out_gpu: rv_attach_params_out_gpu,
 }
 impl Default for rv_attach_params__bindgen_ty_1 {
     fn default() -> Self {
@@ -286,6 +320,7 @@ pub struct rv_attach_params_r5 {
 pub union rv_attach_params_r5__bindgen_ty_1 {
     pub in_: rv_attach_params_in_r5,
     pub out: rv_attach_params_out,
+    pub out_gpu: rv_attach_params_out_gpu,
 }
 impl Default for rv_attach_params_r5__bindgen_ty_1 {
     fn default() -> Self {
@@ -313,11 +348,11 @@ pub struct rv_mem_params_in {
     pub addr: __u64,
     pub length: __u64,
     pub access: __u32,
-    pub pad: __u32,
+    pub ipc_handle: __u32,
     pub ulen: __u64,
     pub udata: *mut ::std::os::raw::c_void,
-    pub pad2: __u64,
-    pub pad3: __u64,
+    pub alloc_id: __u64,
+    pub base_addr: __u64,
 }
 impl Default for rv_mem_params_in {
     fn default() -> Self {
@@ -578,6 +613,156 @@ pub struct rv_cache_stats_params_out {
     pub failed: __u64,
     pub remove: __u64,
     pub evict: __u64,
+}
+#[repr(C)]
+#[derive(Debug, Default, Copy, Clone, PartialEq)]
+pub struct rv_gpu_mem_params_in {
+    pub gpu_buf_size: __u64,
+    pub gpu_buf_addr: __u64,
+    pub access: __u32,
+    pub ipc_handle: __u32,
+    pub alloc_id: __u64,
+}
+#[repr(C)]
+#[derive(Debug, Default, Copy, Clone, PartialEq)]
+pub struct rv_gpu_mem_params_in_r0 {
+    pub gpu_buf_size: __u64,
+    pub gpu_buf_addr: __u64,
+    pub access: __u32,
+    pub ipc_handle: __u32,
+}
+#[repr(C)]
+#[derive(Debug, Default, Copy, Clone, PartialEq)]
+pub struct rv_gpu_mem_params_out {
+    pub host_buf_addr: __u64,
+    pub phys_addr: __u64,
+}
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub struct rv_gpu_mem_params {
+    pub __bindgen_anon_1: rv_gpu_mem_params__bindgen_ty_1,
+}
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub union rv_gpu_mem_params__bindgen_ty_1 {
+    pub in_: rv_gpu_mem_params_in,
+    pub out: rv_gpu_mem_params_out,
+}
+impl Default for rv_gpu_mem_params__bindgen_ty_1 {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+impl Default for rv_gpu_mem_params {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub struct rv_gpu_mem_params_r0 {
+    pub __bindgen_anon_1: rv_gpu_mem_params_r0__bindgen_ty_1,
+}
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub union rv_gpu_mem_params_r0__bindgen_ty_1 {
+    pub in_: rv_gpu_mem_params_in_r0,
+    pub out: rv_gpu_mem_params_out,
+}
+impl Default for rv_gpu_mem_params_r0__bindgen_ty_1 {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+impl Default for rv_gpu_mem_params_r0 {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(Debug, Default, Copy, Clone, PartialEq)]
+pub struct rv_gpu_cache_stats_params_out {
+    pub cache_size: __u64,
+    pub cache_size_reg: __u64,
+    pub cache_size_mmap: __u64,
+    pub cache_size_both: __u64,
+    pub max_cache_size: __u64,
+    pub max_cache_size_reg: __u64,
+    pub max_cache_size_mmap: __u64,
+    pub max_cache_size_both: __u64,
+    pub limit_cache_size: __u32,
+    pub count: __u32,
+    pub count_reg: __u32,
+    pub count_mmap: __u32,
+    pub count_both: __u32,
+    pub max_count: __u32,
+    pub max_count_reg: __u32,
+    pub max_count_mmap: __u32,
+    pub max_count_both: __u32,
+    pub inuse: __u32,
+    pub inuse_reg: __u32,
+    pub inuse_mmap: __u32,
+    pub inuse_both: __u32,
+    pub max_inuse: __u32,
+    pub max_inuse_reg: __u32,
+    pub max_inuse_mmap: __u32,
+    pub max_inuse_both: __u32,
+    pub max_refcount: __u32,
+    pub max_refcount_reg: __u32,
+    pub max_refcount_mmap: __u32,
+    pub max_refcount_both: __u32,
+    pub pad: __u32,
+    pub inuse_bytes: __u64,
+    pub inuse_bytes_reg: __u64,
+    pub inuse_bytes_mmap: __u64,
+    pub inuse_bytes_both: __u64,
+    pub max_inuse_bytes: __u64,
+    pub max_inuse_bytes_reg: __u64,
+    pub max_inuse_bytes_mmap: __u64,
+    pub max_inuse_bytes_both: __u64,
+    pub hit: __u64,
+    pub hit_reg: __u64,
+    pub hit_add_reg: __u64,
+    pub hit_mmap: __u64,
+    pub hit_add_mmap: __u64,
+    pub miss: __u64,
+    pub miss_reg: __u64,
+    pub miss_mmap: __u64,
+    pub full: __u64,
+    pub full_reg: __u64,
+    pub full_mmap: __u64,
+    pub failed_pin: __u64,
+    pub failed_reg: __u64,
+    pub failed_mmap: __u64,
+    pub remove: __u64,
+    pub remove_reg: __u64,
+    pub remove_mmap: __u64,
+    pub remove_both: __u64,
+    pub evict: __u64,
+    pub evict_reg: __u64,
+    pub evict_mmap: __u64,
+    pub evict_both: __u64,
+    pub inval_mr: __u64,
+    pub post_write: __u64,
+    pub post_write_bytes: __u64,
+    pub gpu_post_write: __u64,
+    pub gpu_post_write_bytes: __u64,
 }
 #[repr(C)]
 #[derive(Debug, Default, Copy, Clone, PartialEq)]
@@ -954,6 +1139,16 @@ pub struct rv_status_rank {
     pub overflow_cnt: __u64,
     pub cache: rv_cache_stats_params_out,
     pub events: rv_event_stats_params_out,
+}
+#[repr(C)]
+#[derive(Debug, Default, Copy, Clone, PartialEq)]
+pub struct rv_status_gpu_cache {
+    pub record: rv_status_record,
+    pub id: __u64,
+    pub comm: [::std::os::raw::c_char; 16usize],
+    pub pid: __u32,
+    pub uid: __u32,
+    pub cache: rv_gpu_cache_stats_params_out,
 }
 #[repr(C)]
 #[derive(Debug, Default, Copy, Clone, PartialEq)]
