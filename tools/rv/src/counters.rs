@@ -2,7 +2,7 @@
 
 //! What the module counts for an endpoint and for a connection.
 
-use crate::{Connection, Endpoint, Result, sys::*};
+use crate::{Connection, Endpoint, Result, error::Doing, sys::*};
 use std::time::Duration;
 
 /// An amount, and the most that it has been.
@@ -41,6 +41,20 @@ pub struct CacheCounters {
     pub invalidations: u64,
     /// Entries removed for any other reason.
     pub evictions: u64,
+}
+
+/// The GPU cache of one file.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct GpuCacheCounters {
+    /// MRs and mappings together. Invalidations are of entries whose allocation was replaced.
+    pub cache: CacheCounters,
+    /// The entries that are mappings for the CPU.
+    pub mappings: Gauge<u32>,
+    /// Writes that were posted from GPU memory.
+    pub writes: u64,
+    /// Their payload.
+    pub bytes_posted: u64,
 }
 
 /// The events of one kind that have entered an endpoint's ring.
@@ -178,6 +192,12 @@ impl Endpoint {
         self.cache_stats().map(Into::into)
     }
 
+    /// The counters of the GPU cache. Fails with `EINVAL` if there is none.
+    pub fn gpu_cache_counters(&self) -> Result<GpuCacheCounters> {
+        let stats = self.file().gpu_cache_stats();
+        stats.map(Into::into).doing("read GPU cache counters")
+    }
+
     /// The counters of the event ring.
     pub fn event_counters(&self) -> Result<EventCounters> {
         self.event_stats().map(Into::into)
@@ -195,21 +215,40 @@ fn gauge<T>(now: T, peak: T) -> Gauge<T> {
     Gauge { now, peak }
 }
 
+/// The structures of the two caches give their totals the same names.
+macro_rules! cache_counters {
+    ($stats:ident, failures: $failures:expr) => {
+        CacheCounters {
+            limit_bytes: u64::from($stats.limit_cache_size) << 20,
+            bytes: gauge($stats.cache_size, $stats.max_cache_size),
+            entries: gauge($stats.count, $stats.max_count),
+            bytes_in_use: gauge($stats.inuse_bytes, $stats.max_inuse_bytes),
+            entries_in_use: gauge($stats.inuse, $stats.max_inuse),
+            most_references: $stats.max_refcount,
+            hits: $stats.hit,
+            misses: $stats.miss,
+            refusals: $stats.full,
+            failures: $failures,
+            invalidations: $stats.remove,
+            evictions: $stats.evict,
+        }
+    };
+}
+
 impl From<rv_cache_stats_params_out> for CacheCounters {
     fn from(stats: rv_cache_stats_params_out) -> Self {
+        cache_counters!(stats, failures: stats.failed)
+    }
+}
+
+impl From<rv_gpu_cache_stats_params_out> for GpuCacheCounters {
+    fn from(stats: rv_gpu_cache_stats_params_out) -> Self {
+        let failures = stats.failed_pin + stats.failed_reg + stats.failed_mmap;
         Self {
-            limit_bytes: u64::from(stats.limit_cache_size) << 20,
-            bytes: gauge(stats.cache_size, stats.max_cache_size),
-            entries: gauge(stats.count, stats.max_count),
-            bytes_in_use: gauge(stats.inuse_bytes, stats.max_inuse_bytes),
-            entries_in_use: gauge(stats.inuse, stats.max_inuse),
-            most_references: stats.max_refcount,
-            hits: stats.hit,
-            misses: stats.miss,
-            refusals: stats.full,
-            failures: stats.failed,
-            invalidations: stats.remove,
-            evictions: stats.evict,
+            cache: cache_counters!(stats, failures: failures),
+            mappings: gauge(stats.count_mmap, stats.max_count_mmap),
+            writes: stats.gpu_post_write,
+            bytes_posted: stats.gpu_post_write_bytes,
         }
     }
 }

@@ -3,7 +3,8 @@
 //! One process's attachment to a job.
 
 use crate::{
-    Capability, Config, Module, Port, Result, Version, error::Doing, raw, sys::*, write::InFlight,
+    Capability, Config, Errno, Module, Port, Result, Version, error::Doing, raw, sys::*,
+    write::InFlight,
 };
 use slab::Slab;
 use std::{
@@ -31,26 +32,58 @@ struct Shared {
     port: Port,
     index_bits: u8,
     capabilities: u64,
-    attached: rv_attach_params_out,
+    rank: u32,
+    max_registration: u64,
+    has_gpu_cache: bool,
+}
+
+/// The rank, and the largest registration or 0.
+type Attached = raw::Result<(u32, u64)>;
+
+fn attach_without_gpu_cache(module: &Module, params: rv_attach_params_in) -> Attached {
+    let is_at_least = |minor| module.version() >= Version { major: 1, minor };
+    let out = if is_at_least(6) {
+        module.file.attach(params)?
+    } else {
+        module.file.attach_r5(params)?
+    };
+    let max_registration = if is_at_least(4) { out.max_fmr_size } else { 0 };
+    Ok((out.rv_index, max_registration))
+}
+
+fn attach_with_gpu_cache(module: &Module, params: rv_attach_params_in) -> Attached {
+    if !module.has(Capability::GpuMemory) {
+        return Err(Errno::EOPNOTSUPP);
+    }
+    module.file.negotiate_gpu()?;
+    let out = module.file.attach_gpu(params)?;
+    Ok((out.rv_index, out.max_fmr_size))
 }
 
 impl Endpoint {
     /// Joins the job that `config` names on this port, or starts it.
     pub fn open(port: &Port, config: &Config) -> Result<Self> {
-        let params = raw::attach_params(port, config).doing("use these settings")?;
-        let module = Module::open()?;
-        let Version { major, minor } = module.version();
-        let (version, file) = ((major, minor), module.file);
+        Self::attach(port, config, None)
+    }
 
-        let attached = if version >= (1, 6) {
-            file.attach(params)
-        } else {
-            file.attach_r5(params)
+    /// The same, with a second cache for [`GpuMemory`](crate::GpuMemory). `gpu_cache_mib` is its
+    /// limit, or 0 for the module's default.
+    ///
+    /// Fails with `EOPNOTSUPP` if the module lacks [`Capability::GpuMemory`].
+    pub fn open_with_gpu(port: &Port, config: &Config, gpu_cache_mib: u32) -> Result<Self> {
+        Self::attach(port, config, Some(gpu_cache_mib))
+    }
+
+    fn attach(port: &Port, config: &Config, gpu_cache_mib: Option<u32>) -> Result<Self> {
+        let mut params = raw::attach_params(port, config).doing("use these settings")?;
+        params.gpu_cache_size = gpu_cache_mib.unwrap_or(0);
+        let module = Module::open()?;
+        let attached = match gpu_cache_mib {
+            Some(_) => attach_with_gpu_cache(&module, params),
+            None => attach_without_gpu_cache(&module, params),
         };
-        let mut attached = attached.doing("attach to the device")?;
-        if version < (1, 4) {
-            attached.max_fmr_size = 0;
-        }
+        let (rank, max_registration) = attached.doing("attach to the device")?;
+        let file = module.file;
         Ok(Self(Arc::new(Shared {
             ring: raw::Ring::map(&file, config.ring_slots).doing("map the event ring")?,
             file,
@@ -58,13 +91,15 @@ impl Endpoint {
             port: port.clone(),
             index_bits: config.index_bits,
             capabilities: module.capabilities,
-            attached,
+            rank,
+            max_registration,
+            has_gpu_cache: gpu_cache_mib.is_some(),
         })))
     }
 
     /// The number that tells this endpoint from the job's others on its port.
     pub fn rank(&self) -> u32 {
-        self.0.attached.rv_index
+        self.0.rank
     }
 
     /// The port that it was opened on.
@@ -74,7 +109,7 @@ impl Endpoint {
 
     /// The most bytes that one registration may cover, in whole pages, if the module says.
     pub fn max_registration(&self) -> Option<u64> {
-        Some(self.0.attached.max_fmr_size).filter(|&size| size != 0)
+        Some(self.0.max_registration).filter(|&size| size != 0)
     }
 
     /// The largest [tag](crate::Write::tag).
@@ -104,6 +139,10 @@ impl Endpoint {
 
     pub(crate) fn file(&self) -> &raw::File {
         &self.0.file
+    }
+
+    pub(crate) fn has_gpu_cache(&self) -> bool {
+        self.0.has_gpu_cache
     }
 
     pub(crate) fn ring(&self) -> &raw::Ring {

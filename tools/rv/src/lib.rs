@@ -41,6 +41,11 @@
 //! A write holds a counted reference to its source until its [`Event::Sent`] has been read. None of
 //! this relies on a destructor: forgetting any value only leaks what it holds.
 //!
+//! # GPU memory
+//!
+//! An endpoint that is [opened with a GPU cache](Endpoint::open_with_gpu) also sends from
+//! [`GpuMemory`], and lets peers write into it.
+//!
 //! # Failed writes
 //!
 //! The module never resends, since a write that failed may have arrived all the same. To learn
@@ -66,6 +71,7 @@ pub mod counters;
 mod endpoint;
 mod error;
 mod event;
+mod gpu;
 mod module;
 mod port;
 pub mod raw;
@@ -81,6 +87,7 @@ pub use connection::{Connection, ConnectionId};
 pub use endpoint::Endpoint;
 pub use error::{Error, Result};
 pub use event::{Event, Status};
+pub use gpu::GpuMemory;
 pub use module::{Capability, Module, Version};
 pub use nix::errno::Errno;
 pub use port::{Mtu, Peer, Port};

@@ -35,6 +35,8 @@ pub enum Capability {
     ConnectionRelease,
     /// Gives a [snapshot](Module::snapshot).
     Status,
+    /// Registers [`GpuMemory`](crate::GpuMemory).
+    GpuMemory,
 }
 
 impl From<Capability> for u64 {
@@ -46,6 +48,7 @@ impl From<Capability> for u64 {
             Capability::PostBatch => RV_CAP_POST_BATCH,
             Capability::ConnectionRelease => RV_CAP_CONN_RELEASE,
             Capability::Status => RV_CAP_STATUS,
+            Capability::GpuMemory => raw::CAP_DMA_BUF_GPU,
         }
     }
 }
@@ -81,11 +84,12 @@ impl Module {
 
     /// Whether it can do this.
     pub fn has(&self, capability: Capability) -> bool {
-        self.capabilities & u64::from(capability) != 0
+        let bits = u64::from(capability);
+        self.capabilities & bits == bits
     }
 
     /// The state of the whole node. Needs [`Capability::Status`].
     pub fn snapshot(&self) -> Result<snapshot::Node> {
-        status::Node::read(&self.file).map(|node| (&node).into())
+        status::Series::read(&self.file).map(|series| (&series).into())
     }
 }

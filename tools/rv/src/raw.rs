@@ -4,9 +4,11 @@
 //!
 //! This layer is for tests, benchmarks and programs that manage their own memory.
 
+mod gpu;
 mod params;
 mod ring;
 
+pub use gpu::CAP_DMA_BUF_GPU;
 pub use params::{attach_params, create_params, immediate, path_record};
 pub use ring::Ring;
 
@@ -51,6 +53,7 @@ macro_rules! exchange {
             .map(|_| params.__bindgen_anon_1.out)
     }};
 }
+use exchange;
 
 impl File {
     /// Opens the device, close-on-exec.

@@ -21,6 +21,9 @@ impl<T: AsRef<[u8]> + Send + Sync + ?Sized + 'static> Source for Arc<T> {}
 /// Keeps some memory from being freed.
 pub(crate) type Owner = Arc<dyn Send + Sync>;
 
+/// What REG_MEM gives.
+pub(crate) type Keys = rv_mem_params_out;
+
 mod sealed {
     use super::{Arc, Buffer, Owner};
 
@@ -64,6 +67,28 @@ pub struct Registration<'memory> {
     memory: PhantomData<&'memory [u8]>,
 }
 
+impl Registration<'_> {
+    pub(crate) fn new(
+        endpoint: &Endpoint,
+        owner: Owner,
+        input: &rv_mem_params_in,
+        keys: &Keys,
+    ) -> Self {
+        Self {
+            endpoint: endpoint.clone(),
+            owner,
+            entry: rv_dereg_params_in {
+                mr_handle: keys.mr_handle,
+                addr: input.addr,
+                length: input.length,
+                access: input.access,
+                resv: 0,
+            },
+            memory: PhantomData,
+        }
+    }
+}
+
 impl Drop for Registration<'_> {
     fn drop(&mut self) {
         // This fails only in a forked child or once the device has gone, with nothing left to undo.
@@ -71,7 +96,7 @@ impl Drop for Registration<'_> {
     }
 }
 
-/// A [`Buffer`] that peers may write. It is also a [`Registration`] to send from.
+/// A [`Buffer`], or GPU memory, that peers may write. It is also a [`Registration`] to send from.
 ///
 /// Dropping it does not revoke the key at once, since the module caches it: use
 /// [`Endpoint::evict`] for that.
@@ -80,7 +105,20 @@ pub struct Exposed<'memory> {
     remote: RemoteBuffer,
 }
 
-impl Exposed<'_> {
+impl<'memory> Exposed<'memory> {
+    pub(crate) fn new((registration, keys): (Registration<'memory>, Keys)) -> Self {
+        let remote = RemoteBuffer {
+            address: keys.iova,
+            len: registration.entry.length,
+            key: keys.rkey,
+            rank: registration.endpoint.rank(),
+        };
+        Self {
+            registration,
+            remote,
+        }
+    }
+
     /// What a peer needs in order to write here.
     pub fn remote(&self) -> RemoteBuffer {
         self.remote
@@ -157,17 +195,7 @@ impl Endpoint {
     pub fn expose<'memory>(&self, buffer: &'memory Buffer) -> Result<Exposed<'memory>> {
         let access = raw::ACCESS_KERNEL_WRITABLE;
         // SAFETY: A buffer has its pages to itself until they are unmapped, and they hold atomics.
-        let (registration, keys) = unsafe { self.register_with(buffer, access) }?;
-        let remote = RemoteBuffer {
-            address: keys.iova,
-            len: registration.entry.length,
-            key: keys.rkey,
-            rank: self.rank(),
-        };
-        Ok(Exposed {
-            registration,
-            remote,
-        })
+        unsafe { self.register_with(buffer, access) }.map(Exposed::new)
     }
 
     /// Unpins this memory and revokes its keys. Gives the number of cache entries that went.
@@ -186,31 +214,18 @@ impl Endpoint {
         &self,
         memory: &'memory impl Source,
         access: u32,
-    ) -> Result<(Registration<'memory>, rv_mem_params_out)> {
+    ) -> Result<(Registration<'memory>, Keys)> {
         let (start, len, owner) = memory.parts();
-        let (addr, length) = (start as u64, len as u64);
         let input = rv_mem_params_in {
-            addr,
-            length,
+            addr: start as u64,
+            length: len as u64,
             access,
             ..Default::default()
         };
         // SAFETY: The caller vouches for the range. The oldest form says all that a kernel MR
         // needs, and every module accepts it.
         let keys = unsafe { self.file().reg_mem_r1(input) }.doing("register memory")?;
-        let registration = Registration {
-            endpoint: self.clone(),
-            owner,
-            entry: rv_dereg_params_in {
-                mr_handle: keys.mr_handle,
-                addr,
-                length,
-                access,
-                resv: 0,
-            },
-            memory: PhantomData,
-        };
-        Ok((registration, keys))
+        Ok((Registration::new(self, owner, &input, &keys), keys))
     }
 }
 

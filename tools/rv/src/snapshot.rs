@@ -12,7 +12,7 @@
 
 use crate::{
     ConnectionId,
-    counters::{CacheCounters, ConnectionCounters, EventCounters},
+    counters::{CacheCounters, ConnectionCounters, EventCounters, GpuCacheCounters},
     status,
     sys::*,
 };
@@ -38,6 +38,24 @@ pub struct Node {
     pub failures: u64,
     /// Idle ones included.
     pub devices: Vec<Device>,
+    /// Of every file that has one, on any device or on none.
+    pub gpu_caches: Vec<GpuCache>,
+}
+
+/// The GPU cache of an attached file.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct GpuCache {
+    /// The file's [`Rank::id`]. A file that only maps GPU memory has no rank.
+    pub id: u64,
+    /// See [`Rank::pid`].
+    pub pid: Option<u32>,
+    /// See [`Rank::uid`].
+    pub uid: u32,
+    /// See [`Rank::command`].
+    pub command: OsString,
+    /// What it holds, and has done.
+    pub counters: GpuCacheCounters,
 }
 
 /// An RDMA device that the module can use.
@@ -178,6 +196,28 @@ impl From<&status::Node> for Node {
             recoveries: record.recoveries,
             failures: record.failures,
             devices: devices.iter().map(Device::new).collect(),
+            gpu_caches: Vec::new(),
+        }
+    }
+}
+
+impl From<&status::Series> for Node {
+    fn from(series: &status::Series) -> Self {
+        Self {
+            gpu_caches: series.gpu_caches.iter().map(GpuCache::new).collect(),
+            ..Self::from(&series.node)
+        }
+    }
+}
+
+impl GpuCache {
+    fn new(record: &rv_status_gpu_cache) -> Self {
+        Self {
+            id: record.id,
+            pid: Some(record.pid).filter(|&pid| pid != 0),
+            uid: record.uid,
+            command: text(&record.comm),
+            counters: record.cache.into(),
         }
     }
 }

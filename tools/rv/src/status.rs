@@ -26,6 +26,15 @@ pub struct Node {
     pub devices: Vec<Device>,
 }
 
+/// A whole answer of STATUS.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+#[allow(missing_docs)]
+pub struct Series {
+    pub node: Node,
+    pub gpu_caches: Vec<rv_status_gpu_cache>,
+}
+
 /// An RDMA device that the module can use, even if it is idle.
 #[derive(Clone, Debug, Default)]
 #[allow(missing_docs)]
@@ -66,7 +75,7 @@ impl raw::File {
     }
 }
 
-impl Node {
+impl Series {
     /// Asks the module, which needs `RV_CAP_STATUS`. The file need not be attached.
     pub fn read(file: &raw::File) -> Result<Self> {
         const ACTION: &str = "read the node's status";
@@ -88,15 +97,27 @@ impl Node {
         if kind != RV_STATUS_NODE || record.version != RV_STATUS_VERSION {
             return None;
         }
-        let mut node = Self {
-            record,
-            devices: Vec::new(),
-        };
+        let mut whole = Self::default();
+        whole.node.record = record;
         while !series.is_empty() {
-            let (kind, bytes) = take_record(&mut series)?;
-            node.add(kind, bytes)?;
+            match take_record(&mut series)? {
+                (RV_STATUS_GPU_CACHE, bytes) => whole.gpu_caches.push(decode(bytes)?),
+                (kind, bytes) => whole.node.add(kind, bytes)?,
+            }
         }
-        Some(node)
+        Some(whole)
+    }
+}
+
+impl Node {
+    /// [`Series::read`], without the GPU caches.
+    pub fn read(file: &raw::File) -> Result<Self> {
+        Series::read(file).map(|series| series.node)
+    }
+
+    /// [`Series::parse`], without the GPU caches.
+    pub fn parse(series: &[u8]) -> Option<Self> {
+        Series::parse(series).map(|series| series.node)
     }
 
     fn add(&mut self, kind: u32, bytes: &[u8]) -> Option<()> {
@@ -156,6 +177,9 @@ impl Record for rv_status_job {
 impl Record for rv_status_rank {
     const MIN_SIZE: usize = 216;
 }
+impl Record for rv_status_gpu_cache {
+    const MIN_SIZE: usize = 472;
+}
 impl Record for rv_status_conn {
     const MIN_SIZE: usize = 40;
 }
@@ -209,6 +233,13 @@ mod tests {
         let node = Node::parse(&series.concat()).unwrap();
         let job = &node.devices[0].jobs[0];
         assert_eq!((job.record.id, job.ranks[0].id), (7, 8));
+    }
+
+    #[test]
+    fn a_gpu_cache_needs_no_device() {
+        let cache = record(RV_STATUS_GPU_CACHE, size_of::<rv_status_gpu_cache>(), 9);
+        let series = Series::parse(&[node(RV_STATUS_VERSION), cache].concat()).unwrap();
+        assert_eq!((series.node.devices.len(), series.gpu_caches[0].id), (0, 9));
     }
 
     impl Record for [u8; 4] {
