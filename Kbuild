@@ -14,8 +14,7 @@ rv-y := rv_main.o abstractions/helpers.o abstractions/rv/trace.o
 ccflags-y += -I$(src)/include/uapi
 CFLAGS_abstractions/rv/trace.o := -I$(src)/abstractions/rv
 
-# For abstractions/compat.rs.
-rustflags-y += $(if $(filter 7.2,$(VERSION).$(PATCHLEVEL)),--cfg linux_7_2)
+include $(src)/compat/Makefile
 
 # Only Rust calls the helpers, so they have no prototypes.
 CFLAGS_REMOVE_abstractions/helpers.o := -Wmissing-prototypes -Wmissing-declarations

@@ -2,7 +2,7 @@
 
 //! Points in time, as the time since boot. Unlike an `Instant`, that can be ordered.
 
-use kernel::time::{ClockSource, Delta, Monotonic};
+use kernel::time::*;
 
 /// The time since boot.
 pub(crate) fn now() -> Delta {

@@ -4,7 +4,6 @@
 
 use crate::{
     abstractions::{
-        compat::not_supported,
         process::NetNamespace,
         rdma::{
             address::{Address, Gid, Interface},
@@ -79,7 +78,7 @@ fn check_kernel_mode(device: &Device) -> Result {
     limited!(pr_warn!(
         "{device}: no KERNEL mode: {obstacle}; run PSM3 jobs with PSM3_RDMA=0, 2 or 3\n"
     ));
-    Err(not_supported())
+    Err(EOPNOTSUPP)
 }
 
 struct Entry {

@@ -16,7 +16,6 @@ pub(crate) use memory::{EventCounters, EventKind, RingEvent, SlotWriter, HEAD, L
 use crate::{
     abstractions::{
         actor::{Actor, Task},
-        compat::PollCondVarBox,
         lock::{new_spinlock_bh, SpinLockBh},
         misc_device::Readiness,
     },
@@ -30,7 +29,7 @@ use kernel::{
     static_lock_class,
     sync::{
         atomic::{AtomicFlag, Relaxed},
-        poll::PollTable,
+        poll::{PollCondVarBox, PollTable},
         Arc,
     },
     time::Delta,

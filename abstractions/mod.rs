@@ -14,7 +14,6 @@
 mod bindings;
 
 pub(crate) mod actor;
-pub(crate) mod compat;
 pub(crate) mod interval_tree;
 pub(crate) mod lock;
 pub(crate) mod misc_device;

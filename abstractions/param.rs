@@ -6,8 +6,7 @@
 
 use kernel::{
     bindings,
-    prelude::*,
-    str::as_char_ptr_in_const_context,
+    str::{as_char_ptr_in_const_context, CStr},
     sync::atomic::{Atomic, AtomicType, Relaxed},
 };
 
@@ -93,9 +92,9 @@ macro_rules! module_params {
 
         const _: () = {
             #[cfg(MODULE)]
-            const NAME: &::core::ffi::CStr = ::kernel::c_str!(stringify!($name));
+            const NAME: &::kernel::str::CStr = ::kernel::c_str!(stringify!($name));
             #[cfg(not(MODULE))]
-            const NAME: &::core::ffi::CStr =
+            const NAME: &::kernel::str::CStr =
                 ::kernel::c_str!(concat!($module, ".", stringify!($name)));
 
             #[allow(unsafe_code)]

@@ -82,7 +82,7 @@ impl UserBuffer {
 
     /// The integer at `OFFSET`, which must be aligned and in the first page.
     #[inline]
-    fn integer<T: AtomicType, const OFFSET: usize>(&self) -> &Atomic<T> {
+    fn integer<T: AtomicType + Sync, const OFFSET: usize>(&self) -> &Atomic<T> {
         const { assert!(OFFSET % size_of::<T>() == 0 && OFFSET < PAGE_SIZE) };
         // SAFETY: By the invariant the first page exists, and the offset is aligned. The callers
         // pick only types for which any bits are valid, and `write` cannot run during the borrow.

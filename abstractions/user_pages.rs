@@ -61,6 +61,9 @@ pub(crate) struct MemlockCharge {
     range: Interval,
 }
 
+// It only points at the address space.
+impl Unpin for MemlockCharge {}
+
 impl MemlockCharge {
     /// Charges the caller. `None` if that would exceed its limit.
     pub(crate) fn new(range: Interval) -> Option<Self> {

@@ -41,6 +41,11 @@ bool rv_helper_uobject_get_unless_zero(struct ib_uobject *uobj)
 	return kref_get_unless_zero(&uobj->ref);
 }
 
+void rv_helper_uobj_put_read(struct ib_uobject *uobj)
+{
+	uobj_put_read(uobj);
+}
+
 bool rv_helper_uobject_is_pd(struct ib_uobject *uobj)
 {
 	return uobj_get_object_id(uobj) == UVERBS_OBJECT_PD;

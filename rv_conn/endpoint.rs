@@ -49,7 +49,7 @@ impl Settings {
     /// It leaves a recovery half of its time.
     pub(super) fn stall_limit(&self) -> Option<Delta> {
         let limit = Delta::from_secs(rv_params::stall_timeout.get().into());
-        let half = |time: Delta| Delta::from_nanos(time.as_nanos() / 2);
+        let half = |time: Delta| Delta::from_micros(time.as_micros_ceil() / 2);
         let recovery = self.recovery_time().map_or(limit, half);
         (!limit.is_zero()).then(|| limit.min(recovery))
     }

@@ -4,7 +4,6 @@
 
 use crate::{
     abstractions::{
-        compat::not_supported,
         interval_tree::Interval,
         rdma::{
             device::Device,
@@ -33,7 +32,7 @@ impl UserPd {
                 limited!(pr_warn!(
                     "no user MRs, since ib_uverbs was loaded after rv: reload rv\n"
                 ));
-                not_supported()
+                EOPNOTSUPP
             }
         })
     }

@@ -5,7 +5,7 @@
 //! C header: `include/rdma/ib_cm.h`
 
 use super::{device::Device, mr::Access, qp::QueuePair, route::Route};
-use crate::abstractions::{bindings, compat::not_supported, wait::UseCount};
+use crate::abstractions::{bindings, wait::UseCount};
 use core::{ptr, slice};
 use kernel::{
     error::{from_err_ptr, to_result},
@@ -314,7 +314,7 @@ impl<H: Handler> ConnectionId<H> {
         policy: QpPolicy,
     ) -> Result {
         if self.device.quirks().key_zero_reaches_all_memory {
-            return Err(not_supported());
+            return Err(EOPNOTSUPP);
         }
         self.move_qp(qp, bindings::IB_QPS_INIT, |attr| {
             attr.qp_access_flags = policy.access.remote_bits();

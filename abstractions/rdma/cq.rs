@@ -17,6 +17,7 @@ use kernel::{
     container_of,
     error::from_err_ptr,
     prelude::*,
+    str::BStr,
     sync::{
         atomic::{Acquire, Atomic, AtomicFlag, Full, Relaxed},
         SetOnce,
@@ -52,9 +53,10 @@ impl Status {
     }
 
     /// What it means.
-    pub(crate) fn description(self) -> &'static CStr {
+    pub(crate) fn description(self) -> &'static BStr {
         // SAFETY: This returns a static string for any value.
-        unsafe { CStr::from_char_ptr(bindings::ib_wc_status_msg(self.0)) }
+        let text = unsafe { CStr::from_char_ptr(bindings::ib_wc_status_msg(self.0)) };
+        BStr::from_bytes(text.to_bytes())
     }
 }
 

@@ -5,7 +5,7 @@
 //! C header: `include/rdma/ib_verbs.h`
 
 use super::quirks::Quirks;
-use crate::abstractions::{bindings, compat::device_limit};
+use crate::abstractions::bindings;
 use kernel::{
     fmt,
     page::PAGE_SIZE,
@@ -140,14 +140,15 @@ impl Device {
     }
 
     /// The device's limits, as far as its driver keeps to them.
+    #[allow(clippy::unnecessary_cast)] // The types in `ib_device_attr` are not stable.
     pub(crate) fn limits(&self) -> Limits {
         let raw = self.as_raw();
         // SAFETY: By the invariant the device is registered, after which these do not change.
         let (attrs, vectors) = unsafe { (&(*raw).attrs, (*raw).num_comp_vectors) };
         let fast_reg_pages = attrs.max_fast_reg_page_list_len;
         Limits {
-            queue_depth: device_limit(attrs.max_qp_wr),
-            cq_entries: device_limit(attrs.max_cqe),
+            queue_depth: attrs.max_qp_wr as u32,
+            cq_entries: attrs.max_cqe as u32,
             fast_reg_pages: fast_reg_pages.min(self.quirks().max_fast_reg_pages),
             vectors: vectors as u32,
             has_fast_reg: attrs.device_cap_flags & bindings::IB_DEVICE_MEM_MGT_EXTENSIONS as u64
@@ -159,8 +160,7 @@ impl Device {
     /// Whether `error`, from making an object, may mean that the device has no room for it.
     pub(crate) fn is_exhaustion(&self, error: Error) -> bool {
         // mlx5's firmware can say `EAGAIN`, and irdma's resource bitmaps `EOVERFLOW`.
-        matches!(error, ENOMEM | ENOSPC | EAGAIN)
-            || error.to_errno().unsigned_abs() == kernel::bindings::EOVERFLOW
+        matches!(error, ENOMEM | ENOSPC | EAGAIN | EOVERFLOW)
             || (error == EINVAL && self.quirks().calls_exhaustion_invalid)
     }
 

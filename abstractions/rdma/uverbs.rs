@@ -10,7 +10,7 @@
 //! C headers: `include/rdma/uverbs_types.h`, `include/rdma/uverbs_std_types.h`
 
 use super::{device::Device, mr::Access};
-use crate::abstractions::{bindings, compat::not_supported};
+use crate::abstractions::bindings;
 use core::ptr::{self, NonNull};
 use kernel::{
     error::{from_err_ptr, to_result},
@@ -47,6 +47,9 @@ pub(crate) struct CommandFile {
 unsafe impl Send for CommandFile {}
 // SAFETY: As above.
 unsafe impl Sync for CommandFile {}
+
+// It only points at the file.
+impl Unpin for CommandFile {}
 
 impl CommandFile {
     /// Checks that `file` is a command file of `device`.
@@ -146,7 +149,7 @@ impl LockedPd<'_> {
 impl Drop for LockedPd<'_> {
     fn drop(&mut self) {
         // SAFETY: By the invariant the lock and the reference are ours.
-        unsafe { bindings::rdma_lookup_put_uobject(self.object, bindings::UVERBS_LOOKUP_READ) };
+        unsafe { bindings::uobj_put_read(self.object) };
     }
 }
 
@@ -169,7 +172,7 @@ impl DriverInput {
         let mut reader = UserSlice::new(self.address, self.len).reader();
         while !reader.is_empty() {
             if reader.read::<u8>()? != 0 {
-                return Err(not_supported());
+                return Err(EOPNOTSUPP);
             }
         }
         Ok(())
@@ -213,7 +216,7 @@ impl UserRegion {
         let (device, pd) = (file.device.as_raw(), locked.as_raw());
         // SAFETY: The device is valid, and its operations do not change.
         if unsafe { (*device).ops.reg_user_mr.is_none() } {
-            return Err(not_supported());
+            return Err(EOPNOTSUPP);
         }
         // SAFETY: The domain and its context are valid, the operation exists, and the caller has
         // an address space. The driver checks the range and the input, as it does for uverbs.

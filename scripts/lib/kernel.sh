@@ -10,10 +10,13 @@
 
 SERIES=${RV_KERNEL_SERIES:-7.3}
 PACKAGES=$CACHE/linux-$SERIES-packages
+# Backports has only the source of these, or an image from a rustc that it no longer has.
+SOURCE_ONLY_SERIES=(6.18 6.19 7.0 7.1)
 
 # Part of each key. Raise one when its recipe starts to give a different result.
 STOCK_RECIPE=1
 DEBUG_RECIPE=2
+SMALL_RECIPE=1
 
 # What KASAN instruments, besides modules: the code that is handed rv's memory.
 # With all of the kernel instrumented, an emulated guest is too slow for the selftests.
@@ -59,6 +62,18 @@ download_kernel() {
 	echo "$version" >version
 }
 
+download_source() {
+	local dir=$1 version
+	fetch_package_lists deb-src "$SUITE-backports"
+	version=$(offered_versions linux | grep "^${SERIES/./\\.}\." | sort -V | tail -n 1) ||
+		die "$SUITE-backports has no source of Linux $SERIES"
+	cd "$dir" || return
+	apt-get source --download-only "linux=$version"
+	dpkg-source --no-copy --extract linux_*.dsc source
+	rm linux_*
+	echo "$version" >version
+}
+
 build_stock_kernel() {
 	local dir=$1 release package headers
 	release=$(<"$PACKAGES/release")
@@ -78,14 +93,44 @@ build_stock_kernel() {
 	echo "$release" >"$dir/release"
 }
 
-build_debug_kernel() {
-	local dir=$1 fragment=$CHECKOUT/scripts/debug-kernel.config dropped
-	local make=(make -C "$PACKAGES/source" O="$dir/build" LLVM=1 -j"$(nproc)")
-	"${make[@]}" KCONFIG_ALLCONFIG="$fragment" allnoconfig
-	# Kconfig says nothing when an option's dependencies are missing.
-	if dropped=$(without_comments "$fragment" | grep -vxFf "$dir/build/.config"); then
+# check_config FRAGMENT DIR: Kconfig says nothing when an option's dependencies are missing.
+check_config() {
+	local dropped
+	if dropped=$(without_comments "$1" | grep -vxFf "$2/build/.config"); then
 		die "Kconfig dropped: $dropped"
 	fi
+}
+
+small_config() {
+	sed '/^# Checks/,$d; /IOMMU/d' "$CHECKOUT/scripts/debug-kernel.config" |
+		without_comments - "$CHECKOUT/scripts/small-kernel.config"
+}
+
+build_headers_kernel() {
+	local dir=$1
+	local make=(make -C "$PACKAGES/source" O="$dir/build" -j"$(nproc)")
+	small_config >"$dir/fragment"
+	"${make[@]}" KCONFIG_ALLCONFIG="$dir/fragment" allnoconfig
+	check_config "$CHECKOUT/scripts/small-kernel.config" "$dir"
+	"${make[@]}" modules_prepare
+	cp "$dir/build/include/config/kernel.release" "$dir/release"
+}
+
+build_small_kernel() {
+	local dir=$1
+	local make=(make -C "$dir/build" -j"$(nproc)")
+	build_headers_kernel "$dir"
+	"${make[@]}" vmlinux modules
+	"${make[@]}" INSTALL_MOD_PATH="$dir" modules_install
+	ln -s build/vmlinux "$dir/vmlinux"
+	ln -s "lib/modules/$(<"$dir/release")" "$dir/modules"
+}
+
+build_debug_kernel() {
+	local dir=$1 fragment=$CHECKOUT/scripts/debug-kernel.config
+	local make=(make -C "$PACKAGES/source" O="$dir/build" LLVM=1 -j"$(nproc)")
+	"${make[@]}" KCONFIG_ALLCONFIG="$fragment" allnoconfig
+	check_config "$fragment" "$dir"
 	# Looking for warnings takes a tenth of the time. Modules are built with them.
 	"${make[@]}" KCFLAGS=-w "KASAN_SANITIZE=\$(if \$(filter $SANITIZED,\$@),,n)" vmlinux modules
 	cp "$dir/build/include/config/kernel.release" "$dir/release"
@@ -94,21 +139,30 @@ build_debug_kernel() {
 	cp "$dir"/build/modules.{order,builtin,builtin.modinfo} "$dir/modules"
 }
 
-# need_kernel stock|debug: sets KERNEL to the cache entry, and KERNEL_MAKE to the
-# command that builds against it.
+# need_kernel stock|debug|headers: sets KERNEL to the cache entry, and KERNEL_MAKE to the
+# command that builds against it. `headers` cannot boot, and does not know what is exported.
 need_kernel() {
-	local flavour=$1 key flags=()
-	cached "$PACKAGES" "fetching Linux $SERIES" download_kernel
+	local flavour=$1 download=download_kernel key flags=()
+	if [[ " ${SOURCE_ONLY_SERIES[*]} " == *" $SERIES "* ]]; then
+		[[ $flavour != debug ]] || die "there is no debug kernel of Linux $SERIES"
+		download=download_source
+		flavour=${flavour/stock/small}
+	fi
+	cached "$PACKAGES" "fetching Linux $SERIES" "$download"
 	case $flavour in
 	stock)
 		key=$STOCK_RECIPE$(package_versions rustc bindgen gcc)
+		;;
+	small | headers)
+		key=$SMALL_RECIPE$(rustc --version)$(package_versions bindgen gcc)$(small_config)
+		[[ $flavour == small ]] || flags=(KBUILD_MODPOST_WARN=1)
 		;;
 	debug)
 		key=$DEBUG_RECIPE$SANITIZED$(package_versions rustc bindgen clang)
 		key+=$(without_comments "$CHECKOUT/scripts/debug-kernel.config" | sort)
 		flags=(LLVM=1)
 		;;
-	*) die "no kernel is called '$flavour': choose stock or debug" ;;
+	*) die "no kernel is called '$flavour': choose stock, debug or headers" ;;
 	esac
 	KERNEL=$CACHE/linux-$SERIES-$flavour-$(digest <<<"$(<"$PACKAGES/version") $key")
 	cached "$KERNEL" "building the $flavour kernel" "build_${flavour}_kernel"

@@ -1,0 +1,9 @@
+// SPDX-License-Identifier: GPL-2.0
+/*
+ * Each block is compiled alone. If it compiles, linux.h gets HAVE_ and its name.
+ */
+
+#ifdef PROBE_CC_DMA_BOUNCE
+#include <rdma/ib_verbs.h>
+static_assert(sizeof(+((struct ib_device *)NULL)->cc_dma_bounce));
+#endif
