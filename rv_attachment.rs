@@ -20,8 +20,10 @@ use kernel::{
     time::Delta,
 };
 
-/// Writes cannot be cancelled one by one, and failing their lane disturbs other ranks. So those of
-/// a closed file get this long for each further completion, and this long in all.
+/// How long the writes of a closed file may still get their turn on a QP.
+const TURN_WAIT: Delta = Delta::from_millis(500);
+/// Those on a QP cannot be cancelled one by one, and failing their lane disturbs other ranks. So
+/// they get this long for each further completion, and this long in all.
 const WRITE_WAIT: Delta = Delta::from_secs(1);
 const ALL_WRITES_WAIT: Delta = Delta::from_secs(5);
 /// Long enough for a lane to give up on a driver that does not flush.
@@ -116,6 +118,9 @@ impl Attachment {
         let member = self.member.lock().take();
         self.handles.close();
         let lanes = member.map(|member| member.job.endpoint.lanes.clone());
+        if let (false, Some(lanes)) = (self.cache.wait_for_writes(TURN_WAIT, TURN_WAIT), &lanes) {
+            lanes.take_back_writes_of(&self.ring);
+        }
         if !self.cache.wait_for_writes(WRITE_WAIT, ALL_WRITES_WAIT) {
             lanes.inspect(|lanes| lanes.abandon_writes_of(&self.ring));
             // A write that outlasts even this keeps its own pages pinned.

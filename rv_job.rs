@@ -191,9 +191,9 @@ impl Job {
         Arc::pin_init(job, GFP_KERNEL_ACCOUNT)
     }
 
-    /// The writes that a connection can have in flight. The device may allow fewer than were asked.
+    /// The writes that a connection can have in flight. A lane's limit may allow fewer than asked.
     pub(crate) fn q_depth(&self) -> u32 {
-        let most = self.endpoint.lane_size.writes * u32::from(self.endpoint.settings.num_conn);
+        let most = self.endpoint.lane_size.writes() * u32::from(self.endpoint.settings.num_conn);
         most.min(self.endpoint.settings.q_depth)
     }
 

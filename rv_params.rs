@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The module's parameters. All but the last two are those of Intel's module.
+//! The module's parameters. Those before `stall_timeout` are the ones of Intel's module.
 
 use crate::abstractions::param::module_params;
 
@@ -16,6 +16,7 @@ module_params! { "rv":
     fr_pool_wm_lo: uint = 64, "Accepted for compatibility; has no effect";
     stall_timeout: uint = 10, "Seconds that a rank which reads no events may hold up its job";
     negotiate: uint = 1, "Offer features, such as credits, to peers";
+    in_flight_size: uint = 8, "MiB of writes that the QPs of a connection are given at once";
 }
 
 /// Whether files may register memory in their own PD.

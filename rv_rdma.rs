@@ -2,8 +2,8 @@
 
 //! The data path: posting writes, and turning completions into events.
 //!
-//! Nothing on it sleeps or allocates, except that an event which finds its ring full uses up a
-//! spare.
+//! Nothing on it sleeps or allocates, except for a write that has to wait for its QP, and an event
+//! that finds its ring full.
 
 mod barrier;
 mod channel;
@@ -11,7 +11,9 @@ mod counters;
 mod cq_pool;
 mod credits;
 mod dispatch;
+mod fair_queue;
 mod router;
+mod send_queue;
 mod size;
 mod vectors;
 
@@ -41,6 +43,7 @@ use kernel::{
     prelude::*,
     sync::atomic::{Atomic, Relaxed},
 };
+use send_queue::WaitingSlot;
 
 /// What is kept of a write until it has completed.
 pub(crate) struct WriteContext {
@@ -68,7 +71,7 @@ pub(crate) struct Posted {
     /// How many, counted from the first. Never 0.
     pub(crate) writes: usize,
     pub(crate) lane: u8,
-    /// The connection count of the QP that has them.
+    /// The connection count of the only QP that can carry them.
     pub(crate) conn_count: u32,
 }
 
@@ -93,7 +96,8 @@ impl Channels {
         Ok(self.channels.push_within_capacity(channel)?)
     }
 
-    /// Posts one or more of `writes` as one chain on the next lane with room. `EINVAL` for none.
+    /// Posts one or more of `writes` as one chain on the next lane whose QP has room. If none has,
+    /// the first waits, where `sender` has least waiting. `EINVAL` for no write.
     ///
     /// They are taken only by that lane, under its lock.
     #[inline]
@@ -102,22 +106,31 @@ impl Channels {
         sender: u32,
         mut writes: impl Iterator<Item = Write>,
     ) -> Result<Posted> {
-        let (mut lane, mut error) = (self.next.load(Relaxed) as usize, EINVAL);
-        for _ in 0..self.len() {
-            let result = self.get(lane).ok_or(EINVAL)?.post(sender, &mut writes);
-            lane = if lane + 1 < self.len() { lane + 1 } else { 0 };
-            match result {
-                Ok(_) | Err(Refusal::Failed) => {
-                    self.next.store(lane as u32, Relaxed);
-                    return result.map_err(|_| EIO);
+        let (mut lane, mut slot) = (self.next.load(Relaxed) as usize, None);
+        // With a slot no lane is busy, so this goes round at most twice.
+        loop {
+            let (mut error, mut least_busy) = (EINVAL, None);
+            for _ in 0..self.len() {
+                let (tried, channel) = (lane, self.get(lane).ok_or(EINVAL)?);
+                let result = channel.post(sender, &mut writes, &mut slot);
+                lane = if lane + 1 < self.len() { lane + 1 } else { 0 };
+                match result {
+                    Ok(_) | Err(Refusal::Failed) => {
+                        self.next.store(lane as u32, Relaxed);
+                        return result.map_err(|_| EIO);
+                    }
+                    Err(Refusal::BadWrite(error)) => return Err(error),
+                    Err(Refusal::Busy(bytes)) if least_busy.is_none_or(|(b, _)| bytes < b) => {
+                        least_busy = Some((bytes, tried));
+                    }
+                    Err(Refusal::NotNow) => error = EAGAIN,
+                    Err(Refusal::Full) if error != EAGAIN => error = ENOMEM,
+                    Err(Refusal::Busy(_) | Refusal::Full | Refusal::NeverConnected) => {}
                 }
-                Err(Refusal::BadWrite(error)) => return Err(error),
-                Err(Refusal::NotNow) => error = EAGAIN,
-                Err(Refusal::Full) if error != EAGAIN => error = ENOMEM,
-                Err(Refusal::Full | Refusal::NeverConnected) => {}
             }
+            (_, lane) = least_busy.ok_or(error)?;
+            slot = Some(WaitingSlot::new(GFP_KERNEL_ACCOUNT)?);
         }
-        Err(error)
     }
 }
 

@@ -72,6 +72,7 @@ impl Executor {
         while let Some(event) = self.next_event(inputs) {
             self.feed(event);
         }
+        self.channel.flush_waiting(|| self.cq.is_drained());
         self.timers.into_iter().flatten().min()
     }
 

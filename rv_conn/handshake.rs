@@ -26,8 +26,9 @@ const QP_POLICY: QpPolicy = QpPolicy {
     access: Access::REMOTE_WRITE,
     max_rdma_reads: 0,
     max_retry_count: wire::RETRY_COUNT,
-    // 5.12 ms. The reference leaves it at 655 ms, which turns a busy moment into a stall.
-    min_rnr_timer: 18,
+    // 0.16 ms. A peer without credits can outrun a lane's few receives for a moment, which the
+    // reference's 655 ms would turn into a stall.
+    min_rnr_timer: 8,
 };
 
 fn qp_offer(rnr_retry_count: u8) -> QpOffer {

@@ -193,6 +193,13 @@ impl LaneList {
         }
     }
 
+    /// Ends the writes of the file with `ring` that no QP has yet.
+    pub(crate) fn take_back_writes_of(&self, ring: &Actor<Ring>) {
+        for (_, channel) in self.0.lock().values() {
+            channel.take_back_writes_of(ring);
+        }
+    }
+
     /// Fails the QPs that have writes of the file with `ring`. They recover for the other files.
     pub(crate) fn abandon_writes_of(&self, ring: &Actor<Ring>) {
         for (_, channel) in self.0.lock().values() {

@@ -21,7 +21,7 @@ use kernel::{
 };
 
 /// A number that loses nothing by being [`rounded`].
-const PREFERRED_ENTRIES: u32 = (1 << 13) - 1;
+const PREFERRED_ENTRIES: u32 = (1 << 10) - 1;
 
 /// What a user is charged for an entry of a queue. The driver does not tell.
 const BYTES_PER_COMPLETION: usize = 128;
@@ -96,8 +96,12 @@ impl CqPool {
     /// Has a CQ keep room for all completions of `channel`, and report them to it.
     pub(crate) fn reserve(this: &Arc<Self>, channel: &Shared<Channel>) -> Result<CqReservation> {
         let depth = this.size.depth();
-        let bytes = (rounded(depth.sends) + rounded(depth.receives)) * BYTES_PER_REQUEST;
-        let charge = this.quota.charge(Resource::QueueBytes, bytes)?;
+        // Writes take memory only while they wait, but nothing else bounds how many may.
+        let waiting = this.size.writes() as usize;
+        let requests = rounded(depth.sends) + rounded(depth.receives) + waiting;
+        let charge = this
+            .quota
+            .charge(Resource::QueueBytes, requests * BYTES_PER_REQUEST)?;
         let mut with_room = this.with_room.lock();
         with_room.retain(|cq| !cq.handler().lanes.lock().cq_failed);
         if with_room.is_empty() {

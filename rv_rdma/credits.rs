@@ -96,7 +96,7 @@ impl SendCredits {
 pub(crate) struct Receives {
     credits: bool,
     chain: u32,
-    /// The least that a grant adds.
+    /// The least that a grant adds. Each costs as much as a short write, so they are kept rare.
     grant_step: u32,
     writes_due: u32,
     control_due: u32,
@@ -117,7 +117,7 @@ impl Receives {
         Self {
             credits,
             chain: quarter.min(CHAIN),
-            grant_step: quarter,
+            grant_step: quarter.max(window * 2 / 3),
             writes_due: 0,
             control_due: 0,
             withheld: 0,
@@ -158,11 +158,14 @@ impl Receives {
     #[inline]
     pub(crate) fn take_repost(&mut self) -> u32 {
         let due = self.writes_due.saturating_add(self.control_due);
+        let limit = self.limit.wrapping_add(self.writes_due);
+        let earns_grant = self.credits && limit.wrapping_sub(self.granted) >= self.grant_step;
         // While some are withheld there may be no further completion to fill the chain.
-        if due < self.chain && self.control_due < CONTROL_CHAIN && self.withheld == 0 {
+        let is_urgent = earns_grant || self.control_due >= CONTROL_CHAIN || self.withheld != 0;
+        if due < self.chain && !is_urgent {
             return 0;
         }
-        self.limit = self.limit.wrapping_add(self.writes_due);
+        self.limit = limit;
         self.writes_due = 0;
         self.control_due = 0;
         due

@@ -22,7 +22,7 @@ use core::mem::take;
 use kernel::{prelude::*, sync::Arc};
 
 /// The most lanes on one completion queue.
-pub(super) const MAX_LANES: usize = 8;
+pub(super) const MAX_LANES: usize = 16;
 
 /// This many completions after one report of the driver count as a burst.
 const BURST: usize = 3;

@@ -2,43 +2,58 @@
 
 //! How deep a lane's queues are.
 
-use super::credits;
-use crate::abstractions::rdma::{device::Limits, qp::Depth};
+use super::{
+    credits,
+    send_queue::{Room, SendLimits},
+};
+use crate::{
+    abstractions::rdma::{device::Limits, qp::Depth},
+    rv_params,
+};
 
 /// Sends that are not writes: one heartbeat and one grant.
 const CONTROL_SENDS: u32 = 2;
-const MOST_SENDS: u32 = 1 << 14;
-/// Receives are reposted as they are used, so few are needed. The most is a power of two less
-/// the entry that some drivers keep empty.
-const FEWEST_RECEIVES: u32 = 64;
-const MOST_RECEIVES: u32 = 255;
+const MOST_ACCEPTED: u32 = 1 << 14;
+/// PSM3 cuts a message into writes of this length.
+const USUAL_WRITE: u64 = 128 << 10;
+/// The bounds of how many such writes a QP is made for.
+const FEWEST_USUAL_WRITES: u32 = 16;
+const MOST_USUAL_WRITES: u32 = 1 << 10;
 
 /// How much a lane holds.
 #[derive(Clone, Copy)]
 pub(crate) struct LaneSize {
-    /// The most writes in flight.
-    pub(crate) writes: u32,
+    pub(super) sends: SendLimits,
     pub(super) receives: u16,
 }
 
 impl LaneSize {
-    /// The size for a lane's share of `q_depth` writes, or for as many as the device allows.
+    /// The size for a lane's share of `q_depth` writes, and of the parameter `in_flight_size`.
     pub(crate) fn new(q_depth: u32, lanes: u8, limits: Limits) -> Self {
-        let writes = q_depth
-            .saturating_sub(1)
-            .checked_div(lanes.into())
-            .unwrap_or(0)
-            + 1;
-        let per_queue = limits.queue_depth.min(limits.cq_entries / 2);
-        let most_writes = per_queue.min(MOST_SENDS).saturating_sub(CONTROL_SENDS);
-        let writes = writes.min(most_writes).max(1);
-        // Half as many again cover the writes whose grant is still on its way.
-        let receives = writes + writes / 2 + u32::from(credits::RESERVE);
-        let receives = receives.clamp(FEWEST_RECEIVES, MOST_RECEIVES);
+        let lanes = lanes.max(1);
+        let accepted = q_depth.div_ceil(lanes.into()).clamp(1, MOST_ACCEPTED);
+        let bytes = u64::from(rv_params::in_flight_size.get()) << 20;
+        let bytes = bytes.div_ceil(lanes.into()).max(1);
+        let usual = (bytes.div_ceil(USUAL_WRITE).min(accepted.into()) as u32)
+            .clamp(FEWEST_USUAL_WRITES, MOST_USUAL_WRITES)
+            .next_power_of_two();
+        // Drivers round up to a power of two, and some keep one entry empty.
+        let entries = |power: u32| (power - 1).min(limits.queue_depth.min(limits.cq_entries / 2));
+        let writes = entries(2 * usual).saturating_sub(CONTROL_SENDS);
+        let writes = writes.clamp(1, accepted);
         Self {
-            writes,
-            receives: receives.min(per_queue) as u16,
+            sends: SendLimits {
+                accepted,
+                on_qp: Room { writes, bytes },
+            },
+            // So that the peer still has credits for `usual` writes when a grant is due.
+            receives: entries(4 * usual) as u16,
         }
+    }
+
+    /// The most writes that the lane has accepted and not yet ended.
+    pub(crate) fn writes(self) -> u32 {
+        self.sends.accepted
     }
 
     /// The credits that a peer starts with.
@@ -53,7 +68,7 @@ impl LaneSize {
 
     pub(super) fn depth(self) -> Depth {
         Depth {
-            sends: self.writes + CONTROL_SENDS,
+            sends: self.sends.on_qp.writes + CONTROL_SENDS,
             receives: self.receives.into(),
         }
     }

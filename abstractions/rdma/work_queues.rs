@@ -111,7 +111,7 @@ pub(crate) struct WorkQueues<W> {
     qp: Shared<QpResources>,
     id: u64,
     /// Leaked unless the queue pair is known to be destroyed.
-    slots: ManuallyDrop<VVec<Option<Completed<W>>>>,
+    slots: ManuallyDrop<KVVec<Option<Completed<W>>>>,
     oldest: usize,
     sends: usize,
     receives: u32,
@@ -120,7 +120,7 @@ pub(crate) struct WorkQueues<W> {
 
 impl<W: WriteSource> WorkQueues<W> {
     pub(super) fn new(qp: &Shared<QpResources>, depth: Depth, tag: u16) -> Result<Self> {
-        let mut slots = VVec::with_capacity(depth.sends as usize, GFP_KERNEL_ACCOUNT)?;
+        let mut slots = KVVec::with_capacity(depth.sends as usize, GFP_KERNEL_ACCOUNT)?;
         for _ in 0..depth.sends {
             slots.push_within_capacity(None).map_err(|_| ENOMEM)?;
         }
@@ -149,7 +149,7 @@ impl<W: WriteSource> WorkQueues<W> {
         self.sends == 0 && self.receives == 0
     }
 
-    /// The sources of the writes in flight, in no order.
+    /// The sources that it holds, in no order.
     pub(crate) fn sources(&self) -> impl Iterator<Item = &W> {
         self.slots.iter().filter_map(|slot| match slot {
             Some(Completed::Write(source)) => Some(source),
@@ -187,8 +187,9 @@ impl<W: WriteSource> WorkQueues<W> {
 
     /// Posts up to [`WRITE_CHAIN`] writes as one chain, and takes no more than there is room for.
     ///
-    /// Returns how many the driver accepted, and drops any others. `EINVAL` for no write at all.
-    /// `posted` sees the source of each that was accepted.
+    /// Returns how many the driver accepted. `EINVAL` for no write at all. `posted` sees the source
+    /// of each that was accepted. The others that were taken count as sends that never complete,
+    /// until the next send or [`Self::drop_refused`] drops them.
     #[inline]
     pub(crate) fn post_writes(
         &mut self,
@@ -208,7 +209,9 @@ impl<W: WriteSource> WorkQueues<W> {
         for write in writes.take(room) {
             // Another domain's key could name anything here, even the one for all of memory.
             let is_ours = |region: &&Region| Shared::ptr_eq(region.pd(), self.qp.raw.pd());
-            let Some(region) = write.source.region().filter(is_ours) else {
+            let lkey = write.source.region().filter(is_ours).map(Region::local_key);
+            self.replace(self.sends + count, Some(Completed::Write(write.source)));
+            let Some(lkey) = lkey else {
                 break;
             };
             // SAFETY: `count` is below `room`, so the link and the one before it are in `chain`.
@@ -228,14 +231,13 @@ impl<W: WriteSource> WorkQueues<W> {
                     segment: bindings::ib_sge {
                         addr: write.local_address,
                         length: write.len,
-                        lkey: region.local_key(),
+                        lkey,
                     },
                 });
                 if count > 0 {
                     (*link.sub(1)).request.wr.next = link.cast();
                 }
             }
-            self.replace(self.sends + count, Some(Completed::Write(write.source)));
             count += 1;
         }
         if count == 0 {
@@ -252,19 +254,25 @@ impl<W: WriteSource> WorkQueues<W> {
             0 => count,
             _ => count.min((refused as usize).wrapping_sub(first as usize) / size_of::<Link>()),
         };
-        (accepted..count).for_each(|unposted| drop(self.replace(self.sends + unposted, None)));
         for _ in 0..accepted {
             if let Some(Some(Completed::Write(source))) = self.slots.get(self.position(self.sends))
             {
                 posted(source);
             }
-            // INVARIANT: Exactly the accepted writes have kept their slots.
+            // INVARIANT: It is the newest send.
             self.sends += 1;
         }
         match accepted {
             0 => Err(Error::from_errno(status)),
             _ => Ok(accepted),
         }
+    }
+
+    /// Drops the writes that [`Self::post_writes`] has taken and not posted.
+    #[cold]
+    pub(crate) fn drop_refused(&mut self) {
+        let unused = self.sends..self.slots.len().min(self.sends + WRITE_CHAIN);
+        unused.for_each(|distance| drop(self.replace(distance, None)));
     }
 
     /// Posts a send of no bytes, with or without immediate data in host order.
@@ -341,16 +349,16 @@ impl<W: WriteSource> WorkQueues<W> {
             self.receives = self.receives.checked_sub(1)?;
             return Some(Completed::Receive);
         }
-        let slot = self.replace(0, None)?;
         // INVARIANT: The device has finished with the oldest send.
+        self.sends = self.sends.checked_sub(1)?;
+        let slot = self.replace(0, None);
         self.oldest = self.position(1);
-        self.sends -= 1;
-        Some(slot)
+        slot
     }
 
     /// Lets go of the queue pair. If that has destroyed it, returns the sends that never completed.
     pub(super) fn into_unfinished(self) -> impl Iterator<Item = Completed<W>> {
-        let mut unfinished = VVec::new();
+        let mut unfinished = KVVec::new();
         if Shared::release(self.qp) {
             unfinished = ManuallyDrop::into_inner(self.slots);
             unfinished.rotate_left(self.oldest);
