@@ -95,9 +95,9 @@ test_mpi() {
 # These start many programs or make thousands of writes, which takes minutes on an emulated
 # debug kernel. `make soak` runs them there.
 SLOW_ON_DEBUG=(
-	addresses. allocation_failures.in_create connect.ranks_and_nodes credits.overloaded credits.window
+	addresses. allocation_failures.in_{create,a_post} connect.ranks_and_nodes credits.overloaded credits.window
 	data.largest extremes.every_field in_flight. late_acks. leaving.close leaving.last limits. link.
-	module. negotiation. observing. slow_readers. strangers. teardown.close teardown.device
+	module. negotiation. observing. queued_writes.{q,r,they_o,they_a} slow_readers. strangers. teardown.close teardown.device
 	teardown.reloading waiting.removal
 )
 

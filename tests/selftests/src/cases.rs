@@ -41,6 +41,7 @@ mod nic;
 mod observing;
 mod poll;
 mod post;
+mod queued_writes;
 mod recovery;
 mod release;
 mod ring;
@@ -91,6 +92,7 @@ pub const SUITES: &[Suite] = &[
     ("observing", observing::TESTS),
     ("poll", poll::TESTS),
     ("post", post::TESTS),
+    ("queued_writes", queued_writes::TESTS),
     ("recovery", recovery::TESTS),
     ("release", release::TESTS),
     ("ring", ring::TESTS),

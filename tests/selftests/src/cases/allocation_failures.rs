@@ -7,6 +7,7 @@
 use super::prelude::*;
 use crate::fixture::{
     fabric::{Cache, Fabric, KernelMrs},
+    filter::Filter,
     system::{Footprint, KernelLog, Setting, pinned_bytes},
 };
 use rv::Errno;
@@ -23,6 +24,7 @@ pub const TESTS: &[Test] = tests![
     in_kernel_registration.group(Group::Debug),
     in_create.group(Group::Debug),
     in_connect.group(Group::Debug),
+    in_a_post_that_waits.group(Group::Debug),
     in_the_background.group(Group::Debug).campaign(),
 ];
 
@@ -169,6 +171,27 @@ fn in_registration<F: Fabric>(env: &Env) {
 
 fn in_kernel_registration(env: &Env) {
     in_registration::<KernelMrs>(env);
+}
+
+fn in_a_post_that_waits(env: &Env) {
+    let wire = Wire::add();
+    let ports = wire.ipv4();
+    wire.far.enter(|| Filter::prepare(&ports[1]));
+    for_each_fault(|injector| {
+        // The receiver's window is 47.
+        let deep = changed(env.new_job(), |job| job.lanes = 1);
+        let shallow = changed(deep.clone(), |job| job.queue_depth = 1);
+        let Pair { server, client } = &wire.connect_unlike(&ports, [&deep, &shallow]);
+        let post = |id| server.file.post(server.write(client.inbox(), 8, id));
+        wire.losing_writes(&ports[1], || {
+            assert!((0..47).all(|id| post(id).is_ok()));
+            injector.call(|| post(47));
+        });
+        for id in 0..48 {
+            assert_fields!(server.expect_sent(), wr_id: id);
+        }
+        assert_fields!(server.conn_stats(), post_write: 48);
+    });
 }
 
 fn in_create(env: &Env) {

@@ -82,9 +82,8 @@ fn results_name_the_lane_and_its_count(env: &Env) {
     }
 }
 
-/// On so many lanes that the peer's first credits cover it.
 fn largest_batch(env: &Env) {
-    let pair = pair_with(env, |job| (job.lanes, job.queue_depth) = (8, 1024));
+    let pair = pair_with(env, |job| job.queue_depth = 1024);
     let writes = numbered(&pair, RV_MAX_BATCH + 1);
     assert_errno!(pair.client.post_batch(&writes), EINVAL);
     assert_eq!(pair.client.post_batch(&writes[..1024]).unwrap().0, 1024);

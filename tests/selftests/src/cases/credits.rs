@@ -1,9 +1,9 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Credits: a sender is refused before it can outrun its receiver.
+//! Credits: a sender's writes wait, so that it cannot outrun its receiver.
 
 use super::prelude::*;
-use crate::harness::skip;
+use crate::{fixture::filter::Filter, harness::skip};
 use rv::{Errno, Port};
 use std::{fs, thread, time::Duration};
 
@@ -62,33 +62,43 @@ fn overloaded_receiver_causes_no_rnr(env: &Env) {
     env.require(RV_CAP_POST_BATCH);
     let Pair { server, client } = &Pair::connect(&env.ports, &one_lane(env, 128));
     let rnr_before = rnr_count(&client.port);
-    let (mut sent, mut refusals) = (0, 0);
-    while sent < TAKEN || refusals < 5 {
-        let posted = wait_for("room at the receiver", || {
-            let posted = post_some(client, server, sent, u32::MAX);
-            (posted != 0 || sent >= TAKEN).then_some(posted)
+    let (mut sent, mut ended, mut refusals) = (0, 0, 0);
+    let take_event = || {
+        client
+            .try_event()
+            .inspect(|event| assert_fields!(event, status: 0))
+    };
+    while ended < TAKEN || refusals < 5 {
+        let before = sent + ended;
+        wait_until("room at the receiver", || {
+            ended += std::iter::from_fn(take_event).count() as u32;
+            sent += post_some(client, server, sent, u32::MAX);
+            sent + ended != before || ended >= TAKEN
         });
-        for _ in 0..posted {
-            client.expect_sent();
-        }
-        sent += posted;
-        refusals = if posted == 0 { refusals + 1 } else { 0 };
+        refusals = if sent + ended == before {
+            refusals + 1
+        } else {
+            0
+        };
         assert!(sent < 2 * TAKEN, "the sender is never refused");
-        if posted == 0 {
+        if refusals != 0 {
             thread::sleep(Duration::from_millis(20));
         }
     }
-    assert_fields!(client.conn_stats(), outstand_send_write: 0, conn_recovery: 0);
+    assert_fields!(client.conn_stats(), outstand_send_write: 128, conn_recovery: 0);
     assert_eq!(rnr_count(&client.port), rnr_before);
 
     for number in 0..sent {
         assert_fields!(server.expect_received(), immed: immediate(number));
     }
+    for _ in ended..sent {
+        client.expect_sent();
+    }
     client.send_checked(server, u32::MAX);
     assert_eq!(server.ring.lost(), 0);
 }
 
-/// The windows are the smallest, and each end spends its own as fast as it can.
+/// Each end spends its window as fast as it can.
 fn both_ends_can_run_out_at_once(env: &Env) {
     const WRITES: u32 = 200;
     env.require(RV_CAP_POST_BATCH);
@@ -121,18 +131,25 @@ fn both_ends_can_run_out_at_once(env: &Env) {
 
 fn window_is_whole_after_a_recovery(env: &Env) {
     let wire = Wire::add();
-    let deep = one_lane(env, 100);
+    let deep = changed(one_lane(env, 100), |job| job.index_bits = 1);
     let shallow = changed(deep.clone(), |job| job.queue_depth = 1);
-    let pair = wire.connect_unlike(&wire.ipv4(), [&deep, &shallow]);
+    let ports = wire.ipv4();
+    wire.far.enter(|| Filter::prepare(&ports[1]));
+    let pair = wire.connect_unlike(&ports, [&deep, &shallow]);
     let Pair { server, client } = &pair;
-    let (window, refusal) = post_until_refused(server, client.inbox());
-    assert_eq!(refusal, Errno::EAGAIN);
-    assert!((1..100).contains(&window), "{window}");
+    let latecomer = server.sibling();
+    let credits = || {
+        let post = || post_with_latecomer(server, &latecomer, client.inbox(), 60);
+        wire.losing_writes(&ports[1], post);
+        for _ in 0..60 {
+            server.expect_sent();
+        }
+        latecomer.expect_sent();
+        writes_ahead_of_latecomer(client, 60)
+    };
+    assert_eq!(credits(), 47);
 
     // A write that fails has spent a credit which no grant will return.
     pair.break_and_recover(server, client);
-    assert_eq!(
-        post_until_refused(server, client.inbox()),
-        (window, Errno::EAGAIN)
-    );
+    assert_eq!(credits(), 47);
 }

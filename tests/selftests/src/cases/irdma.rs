@@ -18,14 +18,14 @@ pub const TESTS: &[Test] = tests![
 ];
 
 fn queues_and_page_lists_stay_within_its_limits(env: &Env) {
+    let _module = Reloaded::with("in_flight_size=4096");
     let device = add_device("irdma");
     let config = changed(env.new_job(), |job| {
         (job.lanes, job.queue_depth) = (1, 8000)
     });
     let pair = Pair::connect(&device.ports, &config);
     let attached = pair.client.attached;
-    assert!((4000..4063).contains(&attached.q_depth), "{attached:?}");
-    assert_fields!(attached, max_fmr_size: 2 * MIB);
+    assert_fields!(attached, q_depth: 8000, max_fmr_size: 2 * MIB);
     pair.check_traffic();
 
     let buffer = pages(2 * MIB / PAGE + 1);

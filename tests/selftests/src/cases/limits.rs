@@ -158,7 +158,7 @@ fn memory_cgroup_is_charged(env: &Env) {
     let expect_growth = |what, from: u64, by: u64| wait_until(what, || charged() >= from + by);
     let config = Config {
         ring_slots: RV_MAX_CQ_ENTRIES,
-        queue_depth: 16_000,
+        lanes: 16,
         ..env.new_job()
     };
     let start = charged();
@@ -166,14 +166,14 @@ fn memory_cgroup_is_charged(env: &Env) {
     let ring = raw::Ring::size(config.ring_slots) as u64;
     expect_growth("the ring to be charged", start, ring);
 
-    // Each write that can be in flight has a slot, which holds at least its `wr_id` and length.
+    // A lane's barrier alone takes this much.
     let attached = charged();
-    rank.create(&env.ports[1].as_peer());
-    expect_growth(
-        "the lanes to be charged",
-        attached,
-        12 * u64::from(config.queue_depth),
-    );
+    for number in 0..32 {
+        rank.file
+            .conn_create(absent_peer(&rank.port, number))
+            .unwrap();
+    }
+    expect_growth("the lanes to be charged", attached, 32 * 16 * 768);
     drop(rank);
     wait_until("the charge to go", || charged() < start + ring / 4);
 }

@@ -25,7 +25,7 @@ pub const TESTS: &[Test] = tests![
     healthy_job_logs_nothing.group(Group::Disruptive),
 ];
 
-const DEFAULTS: [(&str, u64); 11] = [
+const DEFAULTS: [(&str, u64); 12] = [
     ("service_id", 0x1000_1255_0000_0001),
     ("num_conn", 4),
     ("q_depth", 4000),
@@ -37,6 +37,7 @@ const DEFAULTS: [(&str, u64); 11] = [
     ("fr_pool_wm_lo", 64),
     ("stall_timeout", 10),
     ("negotiate", 1),
+    ("in_flight_size", 8),
 ];
 
 fn node_is_open_to_everyone(_: &Env) {

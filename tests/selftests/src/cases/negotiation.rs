@@ -3,8 +3,8 @@
 //! The feature block, with each end's `negotiate` parameter on and off.
 
 use super::prelude::*;
+use crate::fixture::filter::Filter;
 use crate::fixture::system::KernelLog;
-use rv::Errno;
 
 pub const TESTS: &[Test] = tests![
     other_num_conn_is_refused.group(Group::Disruptive),
@@ -67,11 +67,14 @@ fn nothing_is_compared_without_the_block(env: &Env) {
     assert_eq!(server.file.conn_connected(server.conn.handle), Ok(false));
 }
 
-/// Each host in turn sends to a receiver whose window is smaller than the sender's queue. Which of
-/// the two runs out shows whether credits are in force, here on a lane that has recovered.
+/// Each host in turn sends to a receiver whose window is smaller than the sender's QP. How many
+/// writes that gets at once shows whether credits are in force, here on a lane that has recovered.
 fn pairing(env: &Env, server_offers: bool, client_offers: bool) {
-    const DEPTH: u32 = 60;
+    const WRITES: u32 = 60;
+    const WINDOW: u32 = 47;
     let remote = env.remote();
+    Filter::prepare(&remote.port);
+    remote.channel.barrier();
     let offers = if remote.is_server() {
         server_offers
     } else {
@@ -81,20 +84,28 @@ fn pairing(env: &Env, server_offers: bool, client_offers: bool) {
     for server_sends in [true, false] {
         let sends = server_sends == remote.is_server();
         let mut config = env.new_job();
-        (config.lanes, config.queue_depth) = (1, if sends { DEPTH } else { 1 });
+        (config.lanes, config.queue_depth) = (1, if sends { 2 * WRITES } else { 1 });
         let (end, target) = End::across(env, &config);
         end.exchange_checked(env, target);
         if sends {
             end.break_lane(target);
         }
         end.wait_counts(2);
+        let latecomer = sends.then(|| end.sibling());
+        let filter = (!sends).then(|| Filter::data(&end.port));
         remote.channel.barrier();
-        if sends {
-            match post_until_refused(&end, target) {
-                (..DEPTH, Errno::EAGAIN) if server_offers && client_offers => {}
-                (DEPTH, Errno::ENOMEM) if !(server_offers && client_offers) => {}
-                other => panic!("{other:?}"),
-            }
+        if let Some(latecomer) = &latecomer {
+            post_with_latecomer(&end, latecomer, target, WRITES);
+        }
+        remote.channel.barrier();
+        drop(filter);
+        if !sends {
+            let on_qp = if server_offers && client_offers {
+                WINDOW
+            } else {
+                WRITES
+            };
+            assert_eq!(writes_ahead_of_latecomer(&end, WRITES), on_qp);
         }
         remote.channel.barrier();
     }
