@@ -308,7 +308,7 @@ proptest! {
     /// Real depths are too large to enumerate. Each move is repeated, to pile up completions.
     #[test]
     fn holds_on_random_runs_at_real_depths(
-        depth in [64..=510u16, 64..=510u16],
+        depth in [63..=511u16, 63..=511u16],
         choices in proptest::collection::vec((any::<prop::sample::Index>(), 1..200u8), 400),
     ) {
         let model = CreditsModel {

@@ -36,19 +36,19 @@ fn control_messages_are_reposted_early_and_earn_nothing() {
 }
 
 #[test]
-fn a_grant_waits_for_a_quarter_window_the_repost_and_the_grant_before() {
-    assert_eq!(window(510), 494);
-    let mut receives = Receives::new(510, true);
-    receive_writes(&mut receives, 123);
-    assert_eq!((receives.take_repost(), receives.take_grant()), (123, None));
-    receive_writes(&mut receives, 32);
+fn a_grant_waits_for_two_thirds_of_the_window_the_repost_and_the_grant_before() {
+    assert_eq!(window(63), 47);
+    let mut receives = Receives::new(63, true);
+    receive_writes(&mut receives, 30);
+    assert_eq!((receives.take_repost(), receives.take_grant()), (30, None));
+    receives.on_write();
     assert_eq!(receives.take_grant(), None);
-    assert_eq!(receives.take_repost(), 32);
-    assert_eq!(receives.take_grant(), Some(494 + 155));
-    receive_writes(&mut receives, 124);
-    assert_eq!((receives.take_repost(), receives.take_grant()), (124, None));
+    assert_eq!(receives.take_repost(), 1, "it waits for no chain");
+    assert_eq!(receives.take_grant(), Some(47 + 31));
+    receive_writes(&mut receives, 31);
+    assert_eq!((receives.take_repost(), receives.take_grant()), (31, None));
     receives.on_grant_sent();
-    assert_eq!(receives.take_grant(), Some(494 + 279));
+    assert_eq!(receives.take_grant(), Some(47 + 62));
 }
 
 #[test]
