@@ -37,6 +37,9 @@ struct Options {
     /// Writes here when each measurement ran, for cutting up a profile
     #[arg(long)]
     windows: Option<PathBuf>,
+    /// Plays the peers of the row `node`, in the guest with this number
+    #[arg(long, hide = true)]
+    play_peers: Option<u8>,
 }
 
 fn select(names: &[String]) -> Result<Vec<&'static Row>> {
@@ -63,6 +66,9 @@ fn run(options: &Options) -> Result<()> {
     }
 
     let machine = Machine::new(options.windows.as_deref())?;
+    if let Some(guest) = options.play_peers {
+        return rows::play_peers(&machine, guest);
+    }
     let (mut all, mut failed) = (Vec::new(), Vec::new());
     println!("{}", report::heading());
     for row in rows {

@@ -119,8 +119,13 @@ pub struct RvPath {
 }
 
 impl RvPath {
-    pub fn new([here, there]: &[Port; 2], job: &Config, len: usize) -> Result<Self> {
-        let (sender, receiver) = (Rank::attach(here, job), Rank::attach(there, job));
+    pub fn new(nodes: &[Port; 2], job: &Config, len: usize) -> Result<Self> {
+        Self::between(nodes, [job, job], len)
+    }
+
+    /// The same, with settings for each end.
+    pub fn between(nodes: &[Port; 2], jobs: [&Config; 2], len: usize) -> Result<Self> {
+        let [sender, receiver] = [0, 1].map(|end| Rank::attach(&nodes[end], jobs[end]));
         let buffers = Buffers::new(len)?;
         let (source, target) = (Span::whole(&buffers.source), Span::whole(&buffers.target));
         let write = prepare_write(&sender, &receiver, source, target)?;

@@ -82,8 +82,17 @@ impl Samples {
         self.percentile(50)
     }
 
+    /// Holds the true median with a confidence of about 95%, whatever the distribution: the number
+    /// of samples below that is binomial. Up to eight samples, it is from the lowest to the highest.
+    fn interval(&self) -> [f64; 2] {
+        let count = self.0.len() as f64;
+        let outside = (((count - 1.96 * count.sqrt()) / 2.0).round() as usize).saturating_sub(1);
+        [self.0[outside], self.0[self.0.len() - 1 - outside]]
+    }
+
     fn to_json(&self) -> Value {
-        json!({ "median": self.median(), "min": self.percentile(0), "max": self.percentile(100) })
+        let [min, max] = [0, 100].map(|percent| self.percentile(percent));
+        json!({ "median": self.median(), "min": min, "max": max, "interval": self.interval() })
     }
 }
 
@@ -155,7 +164,7 @@ fn line([name, value, unit, baseline, what, ratio, range, target]: [&str; 8]) ->
 
 pub fn heading() -> String {
     line([
-        "FIGURE", "RV", "", "BASELINE", "", "RATIO", "RANGE", "TARGET",
+        "FIGURE", "RV", "", "BASELINE", "", "RATIO", "INTERVAL", "TARGET",
     ])
 }
 
@@ -166,9 +175,9 @@ impl fmt::Display for Summary {
             None => String::new(),
         };
         let spread = self.ratios.as_ref().unwrap_or(&self.values);
-        let range = match spread.0.as_slice() {
-            [low, .., high] => format!("{}..{}", rounded(*low), rounded(*high)),
-            _ => String::new(),
+        let range = match spread.0.len() {
+            1 => String::new(),
+            _ => spread.interval().map(rounded).join(".."),
         };
         let verdict = match self.meets_target() {
             Some(true) => "met",
@@ -201,6 +210,19 @@ mod tests {
         let samples = Samples::new((1..=200).rev().map(f64::from)).unwrap();
         let found = [0, 50, 99, 100].map(|percent| samples.percentile(percent));
         assert_eq!(found, [1.0, 100.0, 198.0, 200.0]);
+    }
+
+    #[test]
+    fn intervals_are_those_of_the_sign_test() {
+        let interval = |count| Samples::new((1..=count).map(f64::from)).unwrap().interval();
+        let expected = [
+            [1.0, 1.0],
+            [1.0, 8.0],
+            [2.0, 8.0],
+            [10.0, 22.0],
+            [40.0, 61.0],
+        ];
+        assert_eq!([1, 8, 9, 31, 100].map(interval), expected);
     }
 
     #[test]

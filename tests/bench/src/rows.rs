@@ -5,11 +5,16 @@
 mod cache;
 mod cache_scale;
 mod contention;
+mod fairness;
 mod job_scale;
+mod large_node;
 mod overload;
 mod psm3;
 mod setup;
+mod unlimited_peer;
 mod writes;
+
+pub use large_node::play_peers;
 
 use crate::{Result, machine::Machine, report::Figure};
 
@@ -42,6 +47,7 @@ impl Row {
         match self.section {
             "contention" => "smp",
             "psm3" => "pair",
+            "cluster" => "three",
             _ => "icount",
         }
     }
@@ -61,8 +67,13 @@ pub const ROWS: &[Row] = &[
     Row::new("scale", "ranks", 1, job_scale::ranks),
     Row::new("scale", "peers", 1, job_scale::peers),
     Row::new("scale", "entries", 1, cache_scale::entries),
+    Row::new("fairness", "neighbour", 1, fairness::neighbour),
+    Row::new("fairness", "share", 1, fairness::share),
     Row::new("credits", "overload", 1, overload::slow_receiver),
-    Row::new("contention", "shared", 9, contention::shared_connection),
-    Row::new("contention", "latency", 9, contention::busy_latency),
+    Row::new("credits", "no-credits", 1, unlimited_peer::floods),
+    Row::new("contention", "shared", 31, contention::shared_connection),
+    Row::new("contention", "latency", 31, contention::busy_latency),
     Row::new("psm3", "pingpong", 5, psm3::pingpong),
+    Row::new("cluster", "all-to-all", 3, psm3::all_to_all),
+    Row::new("cluster", "node", 1, large_node::memory),
 ];

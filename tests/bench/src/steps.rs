@@ -3,7 +3,7 @@
 //! The steps of a rank that rows measure, with waits that cost the same however long they last.
 
 use crate::{Result, machine::sleep_until};
-use rv::{Buffer, Config, Port, raw, sys::rv_post_write_params_in};
+use rv::{Buffer, Config, Peer, Port, RemoteBuffer, raw, sys::rv_post_write_params_in};
 use rv_fixture::{Conn, Mr, PAGE, Rank, WRITABLE, address, pages};
 
 /// Pages that have been touched, so that registering them takes no fault.
@@ -53,7 +53,7 @@ pub fn cache(rank: &Rank, span: Span) -> Result<()> {
     Ok(rank.file.dereg_mem(register(rank, span)?.dereg_params())?)
 }
 
-fn await_connected(rank: &Rank, conn: Conn) -> Result<()> {
+pub fn await_connected(rank: &Rank, conn: Conn) -> Result<()> {
     sleep_until("a connection", || {
         Ok(rank.file.conn_connected(conn.handle)?)
     })
@@ -70,12 +70,11 @@ pub fn connect(one: &Rank, other: &Rank) -> Result<Conn> {
     Ok(ours)
 }
 
-/// Takes a handle on a connection that the job has already.
-pub fn share_connection(rank: &Rank, peer: &Port) -> Result<()> {
-    let peer = peer.as_peer();
-    let conn = rank.create(&peer);
-    rank.connect(conn, &peer);
-    await_connected(rank, conn)
+/// Takes a handle on a connection whose other end exists already.
+pub fn share_connection(rank: &Rank, peer: &Peer) -> Result<Conn> {
+    let conn = rank.create(peer);
+    rank.connect(conn, peer);
+    await_connected(rank, conn).map(|()| conn)
 }
 
 /// Connects two ranks, and prepares a write from `source` that fills `target`.
@@ -88,6 +87,20 @@ pub fn prepare_write(
     let target = receiver.target(&register(receiver, target)?);
     let conn = connect(sender, receiver)?;
     Ok(sender.write_params(conn, &register(sender, source)?, target, 1))
+}
+
+/// Sends a write of no bytes on each of the default four lanes, to a rank that does not exist.
+pub fn write_on_each_lane(rank: &Rank, conn: Conn, source: &Mr) {
+    let nobody = RemoteBuffer {
+        address: 0,
+        len: 0,
+        key: 0,
+        rank: 511,
+    };
+    for lane in 0..4 {
+        rank.post(rank.write_params(conn, source, nobody, lane));
+        rank.expect_sent();
+    }
 }
 
 /// Reads an event, which must be a good one, and gives its `wr_id`.

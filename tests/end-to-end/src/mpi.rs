@@ -2,8 +2,11 @@
 
 //! NetPIPE and HPC Challenge on Debian's Open MPI, over PSM3.
 
+mod all_to_all;
 mod job;
 mod reports;
+
+pub use all_to_all::AllToAll;
 
 use crate::{
     harness::{note, number},

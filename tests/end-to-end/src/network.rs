@@ -2,7 +2,7 @@
 
 //! The link between the guests, and its faults.
 
-use crate::shell::{HOSTS, Undo, on, on_both, run};
+use crate::shell::{HOSTS, Undo, on, run};
 
 /// Frames are jumbo, since emulated CPUs pay by the packet.
 const MTU: u32 = 9000;
@@ -11,10 +11,15 @@ const OUTAGE_SECONDS: u32 = 12;
 /// The qdiscs that faults use come now and stay: adding or removing one refuses packets, and rxe
 /// then loses its QP 1 for good.
 pub fn prepare() {
-    on_both(&format!(
+    prepare_on(&HOSTS);
+}
+
+pub(crate) fn prepare_on(hosts: &[&str]) {
+    let commands = format!(
         "ip link set eth0 mtu {MTU} && \
          tc qdisc replace dev eth0 root netem && tc qdisc replace dev eth0 ingress"
-    ));
+    );
+    hosts.iter().for_each(|host| drop(on(host, &commands)));
 }
 
 /// Adds rxe1. rxe refuses a VLAN, so it is on a macvlan, with a subnet of its own.

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Shares out each measurement's instructions among the functions that perf found running.
+//! Shares out each measurement's CPU time among the functions that perf found running.
 //!
 //! perf misplaces the symbols of modules when it is not on the kernel that it sampled, so they are
 //! looked up here.
@@ -94,7 +94,7 @@ impl Profile<'_> {
         let (total, samples) = (self.instructions / self.operations, self.samples.len());
         let share = |count: u32| f64::from(count) / samples as f64;
         let mut text = format!(
-            "\n{}: {total:.0} instructions, {samples} samples\n",
+            "\n{}: {total:.0} ns of CPU, {samples} samples\n",
             self.label
         );
         for (module, count) in ranked(self.samples.iter().map(|(module, _)| module)) {
@@ -126,7 +126,7 @@ mod tests {
                        7.0: ffffffff81000000";
         let profiles = parse(KALLSYMS, WINDOWS, samples).unwrap();
         let expected = "
-hit baseline: 400 instructions, 4 samples
+hit baseline: 400 ns of CPU, 4 samples
   rv 200  kernel 100  user 100
        200  50.0%  rv         rv::post
        100  25.0%  kernel     schedule

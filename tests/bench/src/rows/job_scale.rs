@@ -26,14 +26,14 @@ const MOST_RANKS: usize = RANK_COUNTS[RANK_COUNTS.len() - 1];
 
 /// The most pairs that are really made. Each costs the same, so the rest is multiplication.
 const VERBS_PAIRS: usize = 256;
-/// A sixteenth of a lane's depth, since a private QP serves only two ranks.
+/// As many receives as a lane has.
 const VERBS_DEPTH: u16 = 63;
 
 /// What one node has spent.
 #[derive(Clone, Copy, Default)]
-struct Usage {
+pub struct Usage {
     qps: f64,
-    kib: f64,
+    pub kib: f64,
     milliseconds: f64,
 }
 
@@ -59,7 +59,7 @@ impl Usage {
         Ok(())
     }
 
-    fn of_one_verbs_qp(machine: &Machine) -> Result<Self> {
+    pub fn of_one_verbs_qp(machine: &Machine) -> Result<Self> {
         let nodes = machine.nodes::<2>()?;
         let pd = Context::open(&nodes[0].device)?.alloc_pd()?;
         let cq = CompletionQueue::new(pd.context(), VERBS_DEPTH)?;
@@ -102,7 +102,7 @@ pub fn ranks(machine: &Machine) -> Result<Vec<Figure>> {
     let (nodes, job) = (machine.nodes::<2>()?, machine.new_job());
     let join = |node: usize| {
         let rank = Rank::attach(&nodes[node % 2], &job);
-        share_connection(&rank, &nodes[1 - node % 2]).unwrap();
+        share_connection(&rank, &nodes[1 - node % 2].as_peer()).unwrap();
         rank
     };
     let workers = (2..2 * MOST_RANKS).map(|node| Worker::spawn(|| join(node)));
@@ -173,7 +173,7 @@ pub fn peers(machine: &Machine) -> Result<Vec<Figure>> {
     let share = |peer: &Port| {
         others
             .iter()
-            .try_for_each(|rank| share_connection(rank, peer))
+            .try_for_each(|rank| share_connection(rank, &peer.as_peer()).map(drop))
     };
 
     let (mut figures, mut reconnections) = (Vec::new(), Vec::new());

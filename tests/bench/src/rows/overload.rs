@@ -9,7 +9,7 @@ use crate::{
     report::{Figure, INSTRUCTIONS, MILLISECONDS, Samples},
     steps::{Span, attach_each, good_event, prepare_write},
 };
-use rv::{Buffer, Config, Errno, Port, sys::rv_post_write_params_in};
+use rv::{Buffer, Errno, Port, sys::rv_post_write_params_in};
 use rv_fixture::{Rank, Reloaded};
 use std::{
     fs,
@@ -22,8 +22,6 @@ const WRITES_EACH: usize = 1500;
 const WRITES: usize = SENDERS * WRITES_EACH;
 /// PSM3's limit.
 const IN_FLIGHT: usize = 128;
-/// A sixteenth of the default, or the posted receives would absorb the whole run.
-const QUEUE_DEPTH: u32 = 256;
 /// About a fifth of the rate at which writes can be made.
 const READ_INTERVAL: Duration = Duration::from_micros(100);
 
@@ -54,7 +52,7 @@ impl Sender {
     }
 }
 
-fn rnr_naks(port: &Port) -> Result<f64> {
+pub fn rnr_naks(port: &Port) -> Result<f64> {
     let Port { device, number, .. } = port;
     let path = format!("/sys/class/infiniband/{device}/ports/{number}/hw_counters/rcvd_rnr_err");
     Ok(fs::read_to_string(path)?.trim_end().parse()?)
@@ -62,10 +60,7 @@ fn rnr_naks(port: &Port) -> Result<f64> {
 
 fn overload(machine: &Machine, label: &str) -> Result<[(&'static str, f64, &'static str); 4]> {
     let [node, sender_nodes @ ..] = machine.nodes::<{ SENDERS + 1 }>()?;
-    let job = Config {
-        queue_depth: QUEUE_DEPTH,
-        ..machine.new_job()
-    };
+    let job = machine.new_job();
     let (buffer, receiver) = (Buffer::new(SMALL)?, Rank::attach(node, &job));
     let (span, mut senders) = (Span::whole(&buffer), Vec::new());
     for rank in attach_each(sender_nodes, &job) {

@@ -9,7 +9,7 @@ use crate::{
     meter::{Cost, await_freed_memory, kernel_kib},
     paths::{Path, RvPath},
     report::{Figure, INSTRUCTIONS, KIB, MILLISECONDS},
-    steps::{attach_each, connect},
+    steps::{attach_each, connect, resident_pages, write_on_each_lane},
     worker::Worker,
 };
 use rv::sys::rv_post_write_params_in;
@@ -17,7 +17,7 @@ use rv_fixture::Rank;
 
 const RANKS: usize = 32;
 /// Enough that the CQs which peers share take their part.
-const PEERS: usize = 8;
+const PEERS: usize = 10;
 /// Once for each lane.
 const FAILURES: usize = 4;
 
@@ -56,18 +56,24 @@ pub fn further_peer(machine: &Machine) -> Result<Vec<Figure>> {
         .iter()
         .try_for_each(|other| connect(first, other).map(drop))?;
     let pairs = (0..PEERS).flat_map(|one| (0..one).map(move |other| (one, other)));
-    let pairs = Vec::from_iter(pairs);
+    let (pairs, buffer) = (Vec::from_iter(pairs), resident_pages(1));
+    let sources = Vec::from_iter(others.iter().map(|rank| rank.register(&buffer)));
 
     await_freed_memory();
     let before = kernel_kib()?;
+    let mut conns = Vec::new();
     let cost = machine.meter.each("peer", pairs.len(), |pair| {
         let (one, other) = pairs[pair];
-        connect(&others[one], &others[other]).map(drop)
+        conns.push((one, connect(&others[one], &others[other])?));
+        Ok(())
     })?;
+    for (one, conn) in conns {
+        write_on_each_lane(&others[one], conn, &sources[one]);
+    }
     let memory = (kernel_kib()? - before) / (2 * pairs.len()) as f64;
     Ok(vec![
-        Figure::new("peer", cost, INSTRUCTIONS).at_most(6_500_000.0),
-        Figure::new("peer/memory", memory, KIB).at_most(2350.0),
+        Figure::new("peer", cost, INSTRUCTIONS).at_most(1_500_000.0),
+        Figure::new("peer/memory", memory, KIB).at_most(200.0),
     ])
 }
 

@@ -68,7 +68,7 @@ pub fn single(machine: &Machine) -> Result<Vec<Figure>> {
 }
 
 pub fn streamed(machine: &Machine) -> Result<Vec<Figure>> {
-    Load::small(Burst::Streamed).compare(machine, "stream", 0.85)
+    Load::small(Burst::Streamed).compare(machine, "stream", 0.80)
 }
 
 pub fn large(machine: &Machine) -> Result<Vec<Figure>> {
@@ -89,5 +89,8 @@ pub fn batched(machine: &Machine) -> Result<Vec<Figure>> {
         .renamed("batch/chained")
         .beside("verbs, chained", batched);
     let beside_streamed = figure.beside("verbs, streamed", streamed);
-    Ok(vec![beside_streamed.ratio_at_most(0.75), beside_batched])
+    Ok(vec![
+        beside_streamed.ratio_at_most(0.75),
+        beside_batched.ratio_at_most(1.10),
+    ])
 }

@@ -16,6 +16,9 @@ const MPIRUN: &str = "mpirun --allow-run-as-root --prtemca plm_ssh_agent on \
     --mca mpi_yield_when_idle 1 --bind-to none --map-by node";
 
 pub struct Job {
+    hosts: &'static [&'static str],
+    /// The value of `PSM3_RDMA`.
+    mode: u8,
     pub directory: String,
     /// The longest list of connected QPs that n1 had while it ran.
     pub qps: Vec<String>,
@@ -23,24 +26,32 @@ pub struct Job {
 
 impl Job {
     pub fn new() -> Self {
+        Self::on(&HOSTS, 1)
+    }
+
+    pub fn on(hosts: &'static [&'static str], mode: u8) -> Self {
         Self {
-            directory: new_directory(&HOSTS),
+            hosts,
+            mode,
+            directory: new_directory(hosts),
             qps: Vec::new(),
         }
     }
 
-    /// Of the runs that have ended.
+    /// Those of n1 and n2, of the runs that have ended.
     pub fn counters(&self) -> Counters {
         Counters::collect(HOSTS.map(|host| (host, self.directory.clone())))
     }
 
     /// Runs `copies` of `mpirun` at once, each with so many `ranks` in each guest. Gives their output.
     pub fn run(&mut self, copies: usize, ranks: u32, settings: &str, program: &str) -> Vec<String> {
-        let settings = format!("{} PSM3_RDMA=1 {settings}", psm3::settings());
+        let settings = format!("{} PSM3_RDMA={} {settings}", psm3::settings(), self.mode);
+        let hosts =
+            Vec::from_iter(self.hosts.iter().map(|host| format!("{host}:{ranks}"))).join(",");
         let exports = Vec::from_iter(settings.split_whitespace()).join(" -x ");
         let command = format!(
             "cd {} && exec timeout {TIME_LIMIT_SECONDS} {MPIRUN} \
-             -H n1:{ranks},n2:{ranks} -x {exports} {program}",
+             -H {hosts} -x {exports} {program}",
             self.directory
         );
         let paths = Vec::from_iter((0..copies).map(|n| format!("{}/{n}.log", self.directory)));

@@ -120,6 +120,16 @@ impl Counters {
         self.expect_both("event.recv_write_bytes", bytes..);
     }
 
+    /// That much went each way by the means that `PSM3_RDMA=mode` asks for.
+    #[track_caller]
+    pub fn expect_mode(&self, mode: u8, bytes: u64) {
+        match mode {
+            0 => self.expect_both("rndv_rdma_cpu_send_bytes", 0..=0),
+            1 => self.expect_rv_writes(bytes),
+            _ => self.expect_both("rndv_rdma_cpu_send_bytes", bytes..),
+        }
+    }
+
     pub fn table(&self, names: &[&str]) -> String {
         let line = |name, [n1, n2]: [String; 2]| format!("{name:28} {n1:>12} {n2:>12}");
         let mut lines = vec![line("counter", HOSTS.map(String::from))];
