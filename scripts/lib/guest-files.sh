@@ -85,7 +85,7 @@ quietly() {
 need_guest_files() {
 	need_kernel "$1"
 	RELEASE=$(<"$KERNEL/release")
-	need_libfabric
+	if [[ $GPU ]]; then need_level_zero; else need_libfabric; fi
 	need_initramfs
 	need_test_modules
 	[[ $1 != debug ]] || need_rxe
@@ -100,5 +100,5 @@ need_guest_files() {
 copy_build_products() {
 	mkdir "$1/bin"
 	cp "$MODULE" ${RXE_MODULE:+"$RXE_MODULE"} "$1"
-	find "$TOOLS" -maxdepth 1 -type f -executable -exec cp -t "$1/bin" {} +
+	find "$TOOLS" -maxdepth 1 -type f -executable ! -name '*.so' -exec cp -t "$1/bin" {} +
 }

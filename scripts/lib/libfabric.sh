@@ -19,12 +19,13 @@ download_libfabric() {
 	(cd source && ./autogen.sh)
 }
 
+# build_libfabric DIR [OPTION...]
 build_libfabric() {
 	local dir=$1
 	# A copy, in case the checkout changes during the build.
 	install -D -t "$dir/build/uapi/rdma" "$CHECKOUT/include/uapi/rdma/rv_user_ioctls.h"
 	cd "$dir/build" || return
-	"$LIBFABRIC_SOURCE/source/configure" --prefix="$dir" "${LIBFABRIC_OPTIONS[@]}" \
+	"$LIBFABRIC_SOURCE/source/configure" --prefix="$dir" "${LIBFABRIC_OPTIONS[@]}" "${@:2}" \
 		CPPFLAGS="-I$dir/build/uapi"
 	make -j"$(nproc)" install
 	cd .. && rm -r build
@@ -38,13 +39,14 @@ header_as_psm3_sees_it() {
 		awk -f "$CHECKOUT/scripts/lib/reachable.awk" "$LIBFABRIC_SOURCE/words" -
 }
 
-# Sets LIBFABRIC to the prefix where it is installed.
+# need_libfabric [OPTION...]: sets LIBFABRIC to the prefix where it is installed.
+# shellcheck disable=SC2120 # level-zero.sh gives options.
 need_libfabric() {
 	local key
 	cached "$LIBFABRIC_SOURCE" "fetching libfabric" download_libfabric
-	key="$(<"$LIBFABRIC_SOURCE/version") ${LIBFABRIC_OPTIONS[*]}"
+	key="$(<"$LIBFABRIC_SOURCE/version") ${LIBFABRIC_OPTIONS[*]}$*"
 	key+=$(package_versions gcc libibverbs-dev)
 	key+=$(header_as_psm3_sees_it)
 	LIBFABRIC=$CACHE/libfabric-$(digest <<<"$key")
-	cached "$LIBFABRIC" "building libfabric" build_libfabric
+	cached "$LIBFABRIC" "building libfabric" build_libfabric "$@"
 }
