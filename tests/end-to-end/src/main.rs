@@ -8,7 +8,8 @@ use std::{env, process::ExitCode};
 const USAGE: &str = "\
 Usage: scripts/vm --nodes 2 -- [env SEED=N] rv-end-to-end psm3|mpi CASE...
        scripts/vm --nodes 2 -- rv-end-to-end rvctl [CASE...]
-       scripts/vm --nodes 2 -- rv-end-to-end demo";
+       scripts/vm --nodes 2 -- rv-end-to-end demo
+       scripts/vm --nodes 2 --gpu -- rv-end-to-end demo gpu";
 
 fn usage() -> ExitCode {
     eprintln!("{USAGE}");
@@ -32,6 +33,11 @@ fn main() -> ExitCode {
         ["demo"] => {
             network::prepare();
             psm3::demo();
+            ExitCode::SUCCESS
+        }
+        ["demo", "gpu"] => {
+            network::prepare();
+            psm3::gpu::demo();
             ExitCode::SUCCESS
         }
         ["psm3", ref cases @ ..] if !cases.is_empty() => {

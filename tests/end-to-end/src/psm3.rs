@@ -7,12 +7,13 @@
 
 mod counters;
 mod faults;
+pub mod gpu;
 mod jobs;
 mod ping_pong;
 mod transfers;
 
 pub use counters::Counters;
-pub use ping_pong::PingPong;
+pub use ping_pong::{PingPong, Program};
 
 use crate::{
     harness::number,
@@ -60,6 +61,7 @@ pub fn run_case(words: &[&str], seed: u64) {
             faults::outage(kind, sender, victim, seed);
         }
         ["loss", percent] => faults::loss(number(percent), seed),
+        ["gpu", ref words @ ..] => gpu::run_case(words, seed),
         _ => panic!("there is no such case"),
     }
 }
@@ -67,20 +69,7 @@ pub fn run_case(words: &[&str], seed: u64) {
 /// Moves checked data through rv, and says so.
 pub fn demo() {
     let job = PingPong::new(1 << 20, 10, "PSM3_RDMA=1");
-    let release = run("uname -r").text;
-    println!(
-        "fi_pingpong over PSM3 on Linux {}: {} round trips of {} bytes, data checked",
-        release.trim_end(),
-        job.rounds,
-        job.size
-    );
-    let counters = job.run();
-    for log in job.logs() {
-        let versions = matching(&log, "rv interface|run-time rv");
-        assert!(!versions.is_empty(), "PSM3 does not mention rv:\n{log}");
-        println!("{}", versions.join("\n"));
-    }
-    println!("\n{}\n", log_tail(&job.logs()[0]));
+    let counters = run_and_show("fi_pingpong", &job);
     let names = [
         "conn.num_conn",
         "rv_miss",
@@ -95,4 +84,23 @@ pub fn demo() {
     println!("{}", counters.table(&names));
     counters.expect_rv_writes(job.rdma_bytes());
     println!("\nThe data was correct, and it went through rv.");
+}
+
+/// Runs a job, and prints its output with the versions that PSM3 found.
+fn run_and_show(name: &str, job: &PingPong) -> Counters {
+    let release = run("uname -r").text;
+    println!(
+        "{name} over PSM3 on Linux {}: {} round trips of {} bytes, data checked",
+        release.trim_end(),
+        job.rounds,
+        job.size
+    );
+    let counters = job.run();
+    for log in job.logs() {
+        let versions = matching(&log, "rv interface|run-time rv");
+        assert!(!versions.is_empty(), "PSM3 does not mention rv:\n{log}");
+        println!("{}", versions.join("\n"));
+    }
+    println!("\n{}\n", log_tail(&job.logs()[0]));
+    counters
 }

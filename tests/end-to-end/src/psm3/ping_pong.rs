@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! libfabric's `fi_pingpong` between the two guests. n1 sends first.
+//! A program of libfabric between the two guests. n1 sends first.
 
 use super::{Counters, IDLE_PRIORITY, log_tail};
 use crate::shell::{HOSTS, listens, new_directory, read, start_on, try_on};
@@ -9,7 +9,20 @@ use std::{process::Child, sync::mpsc, thread, time::Duration};
 /// Far above what a run needs, even on a busy host.
 const TIME_LIMIT_SECONDS: u32 = 600;
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Program {
+    /// `fi_pingpong`, on host memory.
+    Host,
+    /// fabtests' tagged ping-pong. This and those below use GPU memory, and need `scripts/vm --gpu`.
+    Gpu,
+    /// fabtests' tagged bandwidth test, in which n2 only acknowledges each window of messages.
+    GpuBandwidth,
+    /// `tests/level-zero/reallocate.c`, which always checks its data.
+    GpuReallocating,
+}
+
 pub struct PingPong {
+    pub program: Program,
     pub size: u64,
     pub rounds: u64,
     /// Where each end runs. Counters call the ends n1 and n2 all the same.
@@ -27,6 +40,7 @@ pub struct PingPong {
 impl PingPong {
     pub fn new(size: u64, rounds: u64, settings: &str) -> Self {
         Self {
+            program: Program::Host,
             size,
             rounds,
             hosts: HOSTS,
@@ -44,22 +58,39 @@ impl PingPong {
         self.size * (self.rounds - 1)
     }
 
-    fn start(&self, end: usize, role: &str) -> Child {
+    /// The second end is the server.
+    fn command(&self, end: usize) -> String {
+        let (port, server) = (self.port, if end == 0 { self.hosts[1] } else { "" });
+        let check = |option| if self.checks_data { option } else { "" };
+        let common = format!("-p psm3 -S {} -I {}", self.size, self.rounds);
+        let fabtests = format!("{common} -D ze -w 0 -E={port}");
+        let command = match self.program {
+            Program::Host => {
+                let role = if end == 0 { "-P" } else { "-B" };
+                format!(
+                    "fi_pingpong {common} -e rdm -m tagged {} {role} {port}",
+                    check("-c")
+                )
+            }
+            // Its buffers are as large as a window of messages, though it sends one at a time.
+            Program::Gpu => format!("fi_rdm_tagged_pingpong {fabtests} {} -W 1", check("-v")),
+            Program::GpuBandwidth => format!("fi_rdm_tagged_bw {fabtests} {} -W 4", check("-v")),
+            Program::GpuReallocating => format!("fi_reallocate {fabtests}"),
+        };
+        format!("{command} {server}")
+    }
+
+    fn start(&self, end: usize) -> Child {
         let Self {
-            size,
-            rounds,
-            prefix,
-            directory,
-            ..
+            prefix, directory, ..
         } = self;
         let command = format!(
             "mkdir -m 777 {directory}/{end} && cd {directory}/{end} && \
              echo $$ >pid && exec timeout {TIME_LIMIT_SECONDS} {prefix} \
-             env {} PSM3_DEVICES=self,nic {} \
-             fi_pingpong -p psm3 -e rdm -m tagged {} -S {size} -I {rounds} {role}",
+             env {} PSM3_DEVICES=self,nic {} {}",
             super::settings(),
             self.settings[end],
-            if self.checks_data { "-c" } else { "" },
+            self.command(end),
         );
         start_on(self.hosts[end], &command, &self.log_path(end))
     }
@@ -74,13 +105,13 @@ impl PingPong {
             let report = report.clone();
             thread::spawn(move || report.send(end.wait().unwrap()));
         };
-        watch(self.start(1, &format!("-B {port}")));
+        watch(self.start(1));
         while !try_on(self.hosts[1], &listens(*port)).succeeded() {
             if statuses.recv_timeout(Duration::from_millis(500)).is_ok() {
                 return Err(format!("no server:\n{}", read(&self.log_path(1))));
             }
         }
-        watch(self.start(0, &format!("-P {port} {}", self.hosts[1])));
+        watch(self.start(0));
         drop(report);
         let Some(status) = statuses.iter().find(|status| !status.success()) else {
             return Ok(());
@@ -92,7 +123,7 @@ impl PingPong {
         statuses.iter().for_each(drop);
         let [n1, n2] = self.logs().map(|log| log_tail(&log));
         Err(format!(
-            "fi_pingpong ended with {status}\nn1:\n{n1}\nn2:\n{n2}"
+            "the program ended with {status}\nn1:\n{n1}\nn2:\n{n2}"
         ))
     }
 
