@@ -7,7 +7,7 @@ BUILD_DIR ?= $(CURDIR)/build
 # Where Rust metadata is kept, for headers that come without.
 METADATA_DIR ?= $(BUILD_DIR)/headers
 kbuild = headers=$$(scripts/complete-headers "$(KDIR)" "$(METADATA_DIR)") && \
-	$(MAKE) -C "$$headers" M="$(CURDIR)" MO="$(abspath $(BUILD_DIR))"
+	$(MAKE) -C "$$headers" $$(scripts/kernel-tools "$(KDIR)") M="$(CURDIR)" MO="$(abspath $(BUILD_DIR))"
 release = $$(/sbin/modinfo --field vermagic rv.ko | cut -d " " -f 1)
 
 .PHONY: modules install clean deb demo demo-mpi test soak coverage bench help

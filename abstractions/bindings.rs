@@ -2,6 +2,8 @@
 
 //! Generated bindings to the RDMA core, and to the helpers in `helpers.c`.
 
+// `unnecessary_transmutes` came with Rust 1.88.
+#![allow(unknown_lints)]
 #![allow(
     clippy::all,
     clippy::cast_lossless,
@@ -15,6 +17,7 @@
     non_camel_case_types,
     non_snake_case,
     non_upper_case_globals,
+    unnecessary_transmutes,
     unreachable_pub,
     unsafe_op_in_unsafe_fn
 )]

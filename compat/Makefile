@@ -54,3 +54,6 @@ $(obj)/compat/rv_kernel.o: $(obj)/compat/features.cfg $(obj)/compat/librv_derive
 
 RUSTFLAGS_rv_main.o += --extern kernel=$(obj)/compat/librv_kernel.rmeta -L $(obj)/compat
 $(obj)/rv_main.o: $(obj)/compat/rv_kernel.o
+
+# Older kernels allow a rustc that rv does not.
+RUSTFLAGS_rv_main.o += -Aclippy::incompatible_msrv

@@ -45,6 +45,11 @@ static inline int rv_dma_map_coherent(struct ib_device *device, struct sg_table 
 #define ib_dma_map_sgtable_attrs rv_dma_map_coherent
 #endif
 
+#ifndef HAVE_INVALIDATE_MAPPINGS
+/* It too is called under the reservation lock, for a pinned buffer only to revoke it. */
+#define invalidate_mappings move_notify
+#endif
+
 #ifndef HAVE_EXPORTED_LOOKUP_PUT
 /* The real one calls rdma_lookup_put_uobject(), which does this unless the object is a file. */
 static inline void rv_uobj_put_read(struct ib_uobject *uobj)

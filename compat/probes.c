@@ -7,3 +7,8 @@
 #include <rdma/ib_verbs.h>
 static_assert(sizeof(+((struct ib_device *)NULL)->cc_dma_bounce));
 #endif
+
+#ifdef PROBE_INVALIDATE_MAPPINGS
+#include <linux/dma-buf.h>
+static_assert(sizeof_field(struct dma_buf_attach_ops, invalidate_mappings));
+#endif

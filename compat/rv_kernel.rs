@@ -44,8 +44,8 @@ pub mod prelude {
     pub use {crate::into_bytes::IntoBytes, rv_derive::IntoBytes};
 
     #[cfg(not(has_eopnotsupp))]
-    // SAFETY: An `Error` is a valid errno and nothing else, and `transmute` checks its size.
     pub const EOPNOTSUPP: Error =
+        // SAFETY: An `Error` is a valid errno and nothing else, and `transmute` checks its size.
         unsafe { core::mem::transmute(-(kernel::bindings::EOPNOTSUPP as i32)) };
 }
 
