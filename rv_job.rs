@@ -156,7 +156,7 @@ impl Job {
             quota.charge(Resource::Jobs, 1)?,
             reclaimer.charge_object(device)?,
         );
-        let lane_size = LaneSize::new(settings.q_depth, settings.num_conn, device.limits());
+        let lane_size = LaneSize::new(settings.q_depth, settings.num_conn, device);
         let (first_gid_index, link) = (address.index()?, address.link()?);
         let pd = ProtectionDomain::new(device)?;
         let pool = Pool::new(&pd, &address)?;

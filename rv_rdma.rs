@@ -45,6 +45,9 @@ use kernel::{
 };
 use send_queue::WaitingSlot;
 
+/// Up to this length, a write costs the CPU more time than it takes a link.
+const SHORT_WRITE: u32 = 4096;
+
 /// What is kept of a write until it has completed.
 pub(crate) struct WriteContext {
     pub(crate) source: Source,
@@ -96,17 +99,30 @@ impl Channels {
         Ok(self.channels.push_within_capacity(channel)?)
     }
 
+    /// The lane that `sender` keeps to with a write of `len` bytes, if it does.
+    ///
+    /// Short writes gain nothing from more QPs, so ranks do better to stay out of each other's.
+    #[inline]
+    pub(crate) fn own_lane(&self, sender: u32, len: u32) -> Option<usize> {
+        let next = self.get(self.next.load(Relaxed) as usize)?;
+        let is_contended = len <= SHORT_WRITE && next.is_used_by_another(sender);
+        is_contended.then(|| (sender as usize).checked_rem(self.len()))?
+    }
+
     /// Posts one or more of `writes` as one chain on the next lane whose QP has room. If none has,
-    /// the first waits, where `sender` has least waiting. `EINVAL` for no write.
+    /// the first waits, where `sender` has least waiting. `EINVAL` for no write. An `own_lane` is
+    /// used whenever it can be, even if that means waiting.
     ///
     /// They are taken only by that lane, under its lock.
     #[inline]
     pub(crate) fn post(
         &self,
         sender: u32,
+        own_lane: Option<usize>,
         mut writes: impl Iterator<Item = Write>,
     ) -> Result<Posted> {
-        let (mut lane, mut slot) = (self.next.load(Relaxed) as usize, None);
+        let mut lane = own_lane.unwrap_or_else(|| self.next.load(Relaxed) as usize);
+        let mut slot = None;
         // With a slot no lane is busy, so this goes round at most twice.
         loop {
             let (mut error, mut least_busy) = (EINVAL, None);
@@ -116,12 +132,17 @@ impl Channels {
                 lane = if lane + 1 < self.len() { lane + 1 } else { 0 };
                 match result {
                     Ok(_) | Err(Refusal::Failed) => {
-                        self.next.store(lane as u32, Relaxed);
+                        if own_lane.is_none() {
+                            self.next.store(lane as u32, Relaxed);
+                        }
                         return result.map_err(|_| EIO);
                     }
                     Err(Refusal::BadWrite(error)) => return Err(error),
                     Err(Refusal::Busy(bytes)) if least_busy.is_none_or(|(b, _)| bytes < b) => {
                         least_busy = Some((bytes, tried));
+                        if own_lane == Some(tried) {
+                            break;
+                        }
                     }
                     Err(Refusal::NotNow) => error = EAGAIN,
                     Err(Refusal::Full) if error != EAGAIN => error = ENOMEM,

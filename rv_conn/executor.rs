@@ -73,6 +73,7 @@ impl Executor {
             self.feed(event);
         }
         self.channel.flush_waiting(|| self.cq.is_drained());
+        self.update_timers();
         self.timers.into_iter().flatten().min()
     }
 
@@ -125,7 +126,7 @@ impl Executor {
             Condition::CqFailed => self.cq.has_failed(),
             Condition::QpFailed => qp_failure().is_some(),
             Condition::PortCanSend => self.handshake.context.endpoint.can_send(),
-            Condition::SendsEnded => channel.counters().writes.in_flight() == 0,
+            Condition::SendsEnded => !channel.has_writes(),
             Condition::Flushed { events_held } => {
                 self.cq.is_drained() && backlog.is_empty() != events_held
             }
@@ -170,7 +171,12 @@ impl Executor {
             (Timer::Deadline, _) => settings.recovery_time(),
             (Timer::Delay, State::Delay { ms }) => Some(Delta::from_millis(ms.into())),
             (Timer::Delay, _) => None,
-            (Timer::Heartbeat, _) => settings.heartbeat_period(),
+            // An accepted write must end even if its peer dies, and the job wants no heartbeats.
+            (Timer::Heartbeat, _) => settings.heartbeat_period().or_else(|| {
+                self.channel
+                    .waits_for_grant()
+                    .then_some(Delta::from_secs(1))
+            }),
             (Timer::Finish | Timer::Linger, _) => Some(Delta::from_secs(5)),
             (Timer::Flush, _) => Some(Delta::from_secs(10)),
             (Timer::RefusedFlush, _) => Some(Delta::from_millis(500)),

@@ -26,9 +26,9 @@ const QP_POLICY: QpPolicy = QpPolicy {
     access: Access::REMOTE_WRITE,
     max_rdma_reads: 0,
     max_retry_count: wire::RETRY_COUNT,
-    // 0.16 ms. A peer without credits can outrun a lane's few receives for a moment, which the
+    // 0.64 ms. A peer without credits can outrun a lane's few receives for a moment, which the
     // reference's 655 ms would turn into a stall.
-    min_rnr_timer: 8,
+    min_rnr_timer: 12,
 };
 
 fn qp_offer(rnr_retry_count: u8) -> QpOffer {

@@ -100,6 +100,7 @@ impl Lane {
         let channel = Channel::new(
             endpoint.lane_size,
             endpoint.settings.index_bits,
+            endpoint.settings.heartbeat_period().is_some(),
             id,
             lane.waker(),
         )?;

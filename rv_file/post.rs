@@ -46,7 +46,7 @@ impl File {
         let writes = [write]
             .into_iter()
             .map_while(|w| prepare(attachment, &w, registered));
-        let posted = post(attachment, input.handle, writes)?;
+        let posted = post(attachment, input.handle, Some(write.length), writes)?;
         let output = rv_post_write_params_out {
             sconn_index: posted.lane,
             resv: [0; 3],
@@ -109,19 +109,21 @@ fn prepare(
     })
 }
 
+/// `lone_len` is the length of a write that is not part of a batch.
 #[inline]
 fn post(
     attachment: &Attachment,
     handle: u64,
+    lone_len: Option<u32>,
     writes: impl Iterator<Item = Write>,
 ) -> Result<Posted> {
     let connection = attachment.handles.get(handle)?;
     if attachment.ring.is_backed_up() {
         return Err(EAGAIN);
     }
-    connection
-        .channels
-        .post(attachment.rank.ok_or(EINVAL)?.index, writes)
+    let (channels, sender) = (&connection.channels, attachment.rank.ok_or(EINVAL)?.index);
+    let own_lane = lone_len.and_then(|len| channels.own_lane(sender, len));
+    channels.post(sender, own_lane, writes)
 }
 
 /// Posts `len` writes of a batch, as far as they are accepted, and stores their results.
@@ -164,6 +166,7 @@ fn post_chain(attachment: &Attachment, writes: &[rv_batch_write]) -> Result<Post
     post(
         attachment,
         handle,
+        None,
         alike.map_while(|w| prepare(attachment, w, None)),
     )
 }

@@ -11,7 +11,7 @@ pub(super) use writes::Refusal;
 
 use super::{
     barrier::Barrier, dispatch::EventBatch, router::index_of, send_queue::SendQueue, LaneSize,
-    TrafficCounters, Write, WriteContext,
+    TrafficCounters, Write, WriteContext, SHORT_WRITE,
 };
 use crate::{
     abstractions::{
@@ -27,13 +27,15 @@ use crate::{
     rv_ring::Backlog,
 };
 use kernel::{prelude::*, sync::Arc};
-use phase::Phase;
+use phase::{Flow, Phase};
 
 struct ChannelState {
     phase: Phase,
     /// The answer to a post while the phase is not [`Phase::Open`].
     refusal: Refusal,
     sends: SendQueue<Write>,
+    /// The `rv_index` of the latest post.
+    last_sender: u32,
     conn_count: u32,
     barrier: Barrier,
     /// The peer has sent something in [`Phase::Receiving`].
@@ -50,6 +52,7 @@ pub(crate) struct Channel {
     state: SpinLockBh<ChannelState>,
     size: LaneSize,
     index_bits: u8,
+    has_heartbeats: bool,
     pub(super) id: LaneId,
     backlog: Arc<Backlog>,
     pub(super) lane: Waker,
@@ -58,10 +61,12 @@ pub(crate) struct Channel {
 impl Channel {
     /// A channel without a QP, whose events carry the `conn_handle` in `id`.
     ///
-    /// `lane` is woken for a change of the backlog, and for completions while it is not open.
+    /// `lane` is woken for a change of the backlog, for completions while it is not open, and,
+    /// unless it `has_heartbeats`, when it comes to [wait for a grant](Self::waits_for_grant).
     pub(crate) fn new(
         size: LaneSize,
         index_bits: u8,
+        has_heartbeats: bool,
         id: LaneId,
         lane: Waker,
     ) -> Result<Shared<Self>> {
@@ -71,6 +76,7 @@ impl Channel {
                 phase: Phase::NoQp,
                 refusal: Refusal::NeverConnected,
                 sends: SendQueue::new(size.sends),
+                last_sender: 0,
                 conn_count: 0,
                 barrier: Barrier::EMPTY,
                 early_data: false,
@@ -79,6 +85,7 @@ impl Channel {
             }),
             size,
             index_bits,
+            has_heartbeats,
             id,
             backlog,
             lane,
@@ -117,6 +124,7 @@ impl Channel {
         self.replenish(state);
         if state.sends.waiting() != 0 {
             self.post_waiting(state);
+            self.report_wait_for_grant(state);
         }
         if !matches!(state.phase, Phase::Open(..)) {
             state.early_data = matches!(state.phase, Phase::Receiving(..));
@@ -171,10 +179,15 @@ impl Channel {
                 counters.bytes_received = counters.bytes_received.wrapping_add(wc.len().into());
                 self.id.trace_receive(wc.len(), immediate);
                 events.push_received(tag, immediate, wc.len());
-                match flow {
-                    Some(flow) if self.backlog.is_backed_up() => flow.receives.on_write_withheld(),
-                    Some(flow) => flow.receives.on_write(),
-                    None => {}
+                let Some(Flow { receives, .. }) = flow else {
+                    return;
+                };
+                if wc.len() > SHORT_WRITE {
+                    receives.note_long_write();
+                }
+                match self.backlog.is_backed_up() {
+                    true => receives.on_write_withheld(),
+                    false => receives.on_write(),
                 }
             }
             grant => {
@@ -230,6 +243,29 @@ impl Channel {
             _ => Ok(asker
                 .and_then(|rank| state.barrier.count_for(rank))
                 .unwrap_or(state.conn_count)),
+        }
+    }
+
+    /// Whether a write that it has accepted has yet to end.
+    pub(crate) fn has_writes(&self) -> bool {
+        self.state.lock().counters.writes.in_flight() != 0
+    }
+
+    /// Whether it has such writes, and the latest is not from `sender`.
+    #[inline]
+    pub(super) fn is_used_by_another(&self, sender: u32) -> bool {
+        let state = self.state.lock();
+        state.last_sender != sender && state.counters.writes.in_flight() != 0
+    }
+
+    /// Whether writes wait while the QP has none, which could fail and show that the peer has gone.
+    pub(crate) fn waits_for_grant(&self) -> bool {
+        self.state.lock().sends.waits_for_grant()
+    }
+
+    fn report_wait_for_grant(&self, state: &ChannelState) {
+        if !self.has_heartbeats && state.sends.waits_for_grant() {
+            self.lane.wake();
         }
     }
 

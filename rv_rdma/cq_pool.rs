@@ -1,6 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0
 
 //! A job's completion queues. They cannot grow, so each serves a fixed number of lanes.
+//!
+//! The lanes of one connection are on different ones, so that several CPUs can serve one peer.
 
 use super::{
     dispatch::{CqLanes, Dispatcher, EventBatch, MAX_LANES},
@@ -37,9 +39,9 @@ type Cq = Shared<CompletionQueue<Dispatcher>>;
 /// Reserves CQ entries for a job's lanes, and makes CQs as needed. Everything here sleeps.
 #[pin_data]
 pub(crate) struct CqPool {
-    /// The CQs that have a lane, and room for another.
+    /// The CQs that have a lane and room for another, each with the number that its lanes have.
     #[pin]
-    with_room: Mutex<KVec<Cq>>,
+    with_room: Mutex<KVec<(u8, Cq)>>,
     pd: Shared<ProtectionDomain>,
     size: LaneSize,
     lanes_per_cq: usize,
@@ -103,11 +105,18 @@ impl CqPool {
             .quota
             .charge(Resource::QueueBytes, requests * BYTES_PER_REQUEST)?;
         let mut with_room = this.with_room.lock();
-        with_room.retain(|cq| !cq.handler().lanes.lock().cq_failed);
-        if with_room.is_empty() {
-            with_room.push(this.new_cq()?, GFP_KERNEL_ACCOUNT)?;
-        }
-        let cq = with_room.last().ok_or(ENOMEM)?.clone();
+        with_room.retain(|(_, cq)| !cq.handler().lanes.lock().cq_failed);
+        let cq = match with_room
+            .iter()
+            .rfind(|(lane, _)| *lane == channel.id.index)
+        {
+            Some((_, cq)) => cq.clone(),
+            None => {
+                let cq = this.new_cq()?;
+                with_room.push((channel.id.index, cq.clone()), GFP_KERNEL_ACCOUNT)?;
+                cq
+            }
+        };
 
         let mut lanes = cq.handler().lanes.lock();
         let slots = lanes.channels.iter_mut().take(this.lanes_per_cq).zip(0..);
@@ -117,7 +126,7 @@ impl CqPool {
         let is_full = free.next().is_none();
         drop(lanes);
         if is_full {
-            with_room.pop();
+            with_room.retain(|(_, other)| !Shared::ptr_eq(other, &cq));
         }
         Ok(CqReservation {
             pool: this.clone(),
@@ -171,10 +180,10 @@ impl Drop for CqReservation {
         let taken = lanes.channels.iter().flatten().count();
         drop(lanes);
         if taken == 0 {
-            with_room.retain(|cq| !Shared::ptr_eq(cq, &self.cq));
+            with_room.retain(|(_, cq)| !Shared::ptr_eq(cq, &self.cq));
         } else if taken + 1 == self.pool.lanes_per_cq {
             // If this fails, the entries only stay unused.
-            let _ = with_room.push(self.cq.clone(), GFP_KERNEL);
+            let _ = with_room.push((self.channel.id.index, self.cq.clone()), GFP_KERNEL);
         }
     }
 }

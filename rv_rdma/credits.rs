@@ -96,8 +96,9 @@ impl SendCredits {
 pub(crate) struct Receives {
     credits: bool,
     chain: u32,
-    /// The least that a grant adds. Each costs as much as a short write, so they are kept rare.
-    grant_step: u32,
+    window: u32,
+    /// Since the last grant.
+    has_had_long_write: bool,
     writes_due: u32,
     control_due: u32,
     withheld: u32,
@@ -113,11 +114,11 @@ impl Receives {
     /// Starts a connection on which the caller posts `depth` receives.
     pub(crate) fn new(depth: u16, credits: bool) -> Self {
         let window = u32::from(window(depth));
-        let quarter = window.div_ceil(4).max(1);
         Self {
             credits,
-            chain: quarter.min(CHAIN),
-            grant_step: quarter.max(window * 2 / 3),
+            chain: window.div_ceil(4).clamp(1, CHAIN),
+            window,
+            has_had_long_write: false,
             writes_due: 0,
             control_due: 0,
             withheld: 0,
@@ -126,6 +127,25 @@ impl Receives {
             grant_outstanding: false,
             notice_due: false,
         }
+    }
+
+    /// The least that a grant adds.
+    ///
+    /// A grant costs as much as a short write, so those earn few. Among long ones it can be a
+    /// QP's depth of writes late, so it leaves early.
+    #[inline]
+    fn grant_step(&self) -> u32 {
+        let quarter = self.window.div_ceil(4).max(1);
+        match self.has_had_long_write {
+            true => quarter,
+            false => quarter.max(self.window * 2 / 3),
+        }
+    }
+
+    /// Notes that a write which has arrived is not a short one.
+    #[inline]
+    pub(crate) fn note_long_write(&mut self) {
+        self.has_had_long_write = true;
     }
 
     /// Counts a receive that a write used.
@@ -159,7 +179,7 @@ impl Receives {
     pub(crate) fn take_repost(&mut self) -> u32 {
         let due = self.writes_due.saturating_add(self.control_due);
         let limit = self.limit.wrapping_add(self.writes_due);
-        let earns_grant = self.credits && limit.wrapping_sub(self.granted) >= self.grant_step;
+        let earns_grant = self.credits && limit.wrapping_sub(self.granted) >= self.grant_step();
         // While some are withheld there may be no further completion to fill the chain.
         let is_urgent = earns_grant || self.control_due >= CONTROL_CHAIN || self.withheld != 0;
         if due < self.chain && !is_urgent {
@@ -180,7 +200,9 @@ impl Receives {
     #[inline]
     pub(crate) fn take_grant(&mut self) -> Option<u32> {
         let earned = self.limit.wrapping_sub(self.granted);
-        if !self.credits || self.grant_outstanding || (earned < self.grant_step && !self.notice_due)
+        if !self.credits
+            || self.grant_outstanding
+            || (earned < self.grant_step() && !self.notice_due)
         {
             return None;
         }
@@ -188,7 +210,7 @@ impl Receives {
         if core::mem::take(&mut self.notice_due) {
             return Some(self.granted ^ NOTICE);
         }
-        self.granted = self.limit;
+        (self.granted, self.has_had_long_write) = (self.limit, false);
         Some(self.limit)
     }
 

@@ -83,6 +83,12 @@ impl<T> SendQueue<T> {
         self.waiting.len()
     }
 
+    /// Whether they do although the QP has none.
+    #[inline]
+    pub(crate) fn waits_for_grant(&self) -> bool {
+        self.waiting() != 0 && self.writes_on_qp == 0
+    }
+
     #[inline]
     fn room(&self, credits: &SendCredits) -> Room {
         let Room { writes, bytes } = self.limits.on_qp;

@@ -7,7 +7,7 @@ use super::{
     send_queue::{Room, SendLimits},
 };
 use crate::{
-    abstractions::rdma::{device::Limits, qp::Depth},
+    abstractions::rdma::{device::Device, qp::Depth},
     rv_params,
 };
 
@@ -19,6 +19,8 @@ const USUAL_WRITE: u64 = 128 << 10;
 /// The bounds of how many such writes a QP is made for.
 const FEWEST_USUAL_WRITES: u32 = 16;
 const MOST_USUAL_WRITES: u32 = 1 << 10;
+/// Where rv cannot make the wait after an RNR NAK short, a peer without credits must rarely get one.
+const RECEIVES_TO_AVOID_RNR: u32 = 256;
 
 /// How much a lane holds.
 #[derive(Clone, Copy)]
@@ -29,8 +31,8 @@ pub(crate) struct LaneSize {
 
 impl LaneSize {
     /// The size for a lane's share of `q_depth` writes, and of the parameter `in_flight_size`.
-    pub(crate) fn new(q_depth: u32, lanes: u8, limits: Limits) -> Self {
-        let lanes = lanes.max(1);
+    pub(crate) fn new(q_depth: u32, lanes: u8, device: &Device) -> Self {
+        let (lanes, limits) = (lanes.max(1), device.limits());
         let accepted = q_depth.div_ceil(lanes.into()).clamp(1, MOST_ACCEPTED);
         let bytes = u64::from(rv_params::in_flight_size.get()) << 20;
         let bytes = bytes.div_ceil(lanes.into()).max(1);
@@ -41,13 +43,17 @@ impl LaneSize {
         let entries = |power: u32| (power - 1).min(limits.queue_depth.min(limits.cq_entries / 2));
         let writes = entries(2 * usual).saturating_sub(CONTROL_SENDS);
         let writes = writes.clamp(1, accepted);
+        // The peer then has credits for twice `usual` long writes when a grant is due.
+        let receives = match device.quirks().ignores_rnr_timer {
+            true => (4 * usual).max(RECEIVES_TO_AVOID_RNR),
+            false => 4 * usual,
+        };
         Self {
             sends: SendLimits {
                 accepted,
                 on_qp: Room { writes, bytes },
             },
-            // So that the peer still has credits for `usual` writes when a grant is due.
-            receives: entries(4 * usual) as u16,
+            receives: entries(receives) as u16,
         }
     }
 

@@ -21,6 +21,8 @@ pub(crate) struct Quirks {
     /// Flush completions that it makes in software stay in the CQ when their QP is destroyed, and
     /// polling them reads that QP.
     pub(crate) completions_outlive_qp: bool,
+    /// A QP's minimum RNR timer may be the device's own, whatever is asked for.
+    pub(crate) ignores_rnr_timer: bool,
     /// In a kernel PD, remote key 0 names any kernel address.
     pub(crate) key_zero_reaches_all_memory: bool,
 }
@@ -49,6 +51,8 @@ impl Quirks {
             reports_completions_from_thread: is_software,
             sends_through_network_stack: is_software && is_roce,
             completions_outlive_qp: driver == bindings::RDMA_DRIVER_IRDMA,
+            // Up to the E810, that is.
+            ignores_rnr_timer: driver == bindings::RDMA_DRIVER_IRDMA,
             // That is rdmavt, under hfi1 and qib.
             key_zero_reaches_all_memory: is_software && !is_roce,
         }

@@ -188,8 +188,8 @@ impl<W: WriteSource> WorkQueues<W> {
     /// Posts up to [`WRITE_CHAIN`] writes as one chain, and takes no more than there is room for.
     ///
     /// Returns how many the driver accepted. `EINVAL` for no write at all. `posted` sees the source
-    /// of each that was accepted. The others that were taken count as sends that never complete,
-    /// until the next send or [`Self::drop_refused`] drops them.
+    /// of each that was accepted. The others that were taken are kept for `destroy` to return,
+    /// unless the next send or [`Self::drop_refused`] drops them.
     #[inline]
     pub(crate) fn post_writes(
         &mut self,

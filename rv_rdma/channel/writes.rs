@@ -76,10 +76,12 @@ impl Channel {
                 let write = writes.next().ok_or(Refusal::BadWrite(EINVAL))?;
                 count_accepted(&write.source);
                 sends.push(sender, write.len, write, slot);
+                self.report_wait_for_grant(state);
                 1
             }
             Admission::Full => return Err(Refusal::Full),
         };
+        state.last_sender = sender;
         Ok(Posted {
             writes: accepted,
             lane: self.id.index,

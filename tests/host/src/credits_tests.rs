@@ -52,6 +52,20 @@ fn a_grant_waits_for_two_thirds_of_the_window_the_repost_and_the_grant_before() 
 }
 
 #[test]
+fn after_a_long_write_the_next_grant_waits_for_only_a_quarter() {
+    let mut receives = Receives::new(63, true);
+    receives.note_long_write();
+    receive_writes(&mut receives, 12);
+    assert_eq!(
+        (receives.take_repost(), receives.take_grant()),
+        (12, Some(47 + 12))
+    );
+    receives.on_grant_sent();
+    receive_writes(&mut receives, 30);
+    assert_eq!((receives.take_repost(), receives.take_grant()), (30, None));
+}
+
+#[test]
 fn withheld_receives_stay_out_until_released() {
     let mut receives = Receives::new(64, true);
     (0..48).for_each(|_| receives.on_write_withheld());

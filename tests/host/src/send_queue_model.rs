@@ -22,6 +22,7 @@ const DEPTH: &str = "a post is refused for room exactly when q_depth writes are 
 const SHALLOW: &str = "the QP has no more than its depth, its bytes and its credits allow";
 const ORDERED: &str = "the writes of one rank are sent in their order";
 const CLOSE: &str = "a rank that has closed has no write waiting";
+const NO_CREDITS: &str = "writes wait for a grant alone";
 const OVERTAKES: &str = "a write overtakes another rank's";
 
 /// Receives at the peer, for a window of 3.
@@ -200,6 +201,9 @@ impl SendQueueModel {
             return lane.end_badly(index);
         }
         lane.writes[index].events += 1;
+        if lane.writes[index].rank == 0 {
+            lane.peer.note_long_write();
+        }
         lane.peer.on_write();
         lane.peer_replenishes();
         lane.send_waiting();
@@ -320,6 +324,9 @@ impl Model for SendQueueModel {
             Property::<Self>::always(DEPTH, |_, lane| lane.broken != Some(DEPTH)),
             Property::<Self>::always(SHALLOW, |_, lane| lane.broken != Some(SHALLOW)),
             Property::<Self>::always(ORDERED, |_, lane| lane.broken != Some(ORDERED)),
+            Property::<Self>::sometimes(NO_CREDITS, |_, lane| {
+                lane.queue.waits_for_grant() && !lane.has_failed
+            }),
             Property::<Self>::sometimes(OVERTAKES, |_, lane| {
                 let mut later = lane
                     .writes

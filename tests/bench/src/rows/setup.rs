@@ -16,8 +16,8 @@ use rv::sys::rv_post_write_params_in;
 use rv_fixture::Rank;
 
 const RANKS: usize = 32;
-/// Enough that the CQs which peers share take their part.
-const PEERS: usize = 10;
+/// One more than share their CQs, so that the further ones bear exactly their part of those.
+const PEERS: usize = 11;
 /// Once for each lane.
 const FAILURES: usize = 4;
 

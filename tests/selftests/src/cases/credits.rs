@@ -85,6 +85,8 @@ fn overloaded_receiver_causes_no_rnr(env: &Env) {
             thread::sleep(Duration::from_millis(20));
         }
     }
+    // The job has asked for none, but nothing else would end these writes if the peer died now.
+    wait_until("a heartbeat", || client.conn_stats().post_hb != 0);
     assert_fields!(client.conn_stats(), outstand_send_write: 128, conn_recovery: 0);
     assert_eq!(rnr_count(&client.port), rnr_before);
 

@@ -17,6 +17,7 @@ pub const TESTS: &[Test] = tests![
     q_depth_writes_are_accepted_and_arrive.group(Group::Disruptive),
     qp_gets_no_more_than_in_flight_size.group(Group::Disruptive),
     ranks_get_equal_shares_of_bytes.group(Group::Disruptive),
+    only_short_writes_keep_to_a_lane.group(Group::Disruptive),
     they_fail_with_their_qp.group(Group::Disruptive),
     close_takes_them_back.group(Group::Disruptive),
     they_outlast_a_release_at_either_end.group(Group::Disruptive),
@@ -156,6 +157,28 @@ fn ranks_get_equal_shares_of_bytes(env: &Env) {
             [short, short + 1, short + 2, 100 + round, short + 3]
         );
     }
+}
+
+fn only_short_writes_keep_to_a_lane(env: &Env) {
+    let link = Link::new();
+    let Pair { server, client } = &link.connect(env, 4, 400);
+    let neighbour = server.sibling();
+    let lane = |from: &End, len| {
+        from.file
+            .post(from.write(client.inbox(), len, 0))
+            .unwrap()
+            .sconn_index
+    };
+    link.losing_writes(|| {
+        assert_eq!([(); 6].map(|()| lane(server, PAGE + 1)), [0, 1, 2, 3, 0, 1]);
+        // The second rank's own lane is 1, even when its QP is full.
+        for _ in 0..ON_QP + 1 {
+            assert_eq!(lane(&neighbour, PAGE), 1);
+        }
+        assert_eq!([(); 6].map(|()| lane(server, PAGE)), [2, 3, 0, 0, 0, 0]);
+        // These take turns, and pass over the full QP.
+        assert_eq!([(); 4].map(|()| lane(&neighbour, PAGE + 1)), [2, 3, 0, 2]);
+    });
 }
 
 fn they_fail_with_their_qp(env: &Env) {

@@ -16,6 +16,7 @@ use std::{
 pub const TESTS: &[Test] = tests![
     spread_over_the_jobs_node.group(Group::Numa),
     a_freed_vector_is_taken_first.group(Group::Numa),
+    lanes_of_a_connection_differ.group(Group::Numa),
 ];
 
 /// A kprobe on the driver's creation of a CQ.
@@ -42,21 +43,27 @@ impl Probe {
         fs::write(format!("{}/{file}", Self::TRACING), value).unwrap();
     }
 
-    /// Starts a job on `cpu`, with lanes that fit one CQ, and gives that queue's vector.
+    /// Starts a job on `cpu` with one lane, and gives the vector of its CQ.
     fn start_job(&self, env: &Env, cpu: usize) -> (Rank, usize) {
+        let (rank, [vector]) = self.start_lanes(env, cpu);
+        (rank, vector)
+    }
+
+    fn start_lanes<const LANES: usize>(&self, env: &Env, cpu: usize) -> (Rank, [usize; LANES]) {
         let mut only = CpuSet::new();
         only.set(cpu).unwrap();
         sched_setaffinity(Pid::from_raw(0), &only).unwrap();
         let [local, peer] = &env.ports;
-        let rank = Rank::attach(local, &env.new_job());
+        let rank = Rank::attach(
+            local,
+            &changed(env.new_job(), |job| job.lanes = LANES as u8),
+        );
         Self::set("trace", "");
         rank.create(&peer.as_peer());
         let trace = fs::read_to_string(format!("{}/trace", Self::TRACING)).unwrap();
         let vectors = trace.lines().filter_map(|line| line.split_once(" vector="));
-        let [(_, vector)] = vectors.collect::<Vec<_>>()[..] else {
-            panic!("not one CQ:\n{trace}");
-        };
-        (rank, vector.parse().unwrap())
+        let vectors = Vec::from_iter(vectors.map(|(_, vector)| vector.parse().unwrap()));
+        (rank, vectors.try_into().expect("a CQ for each lane"))
     }
 }
 
@@ -94,6 +101,11 @@ fn spread_over_the_jobs_node(env: &Env) {
         assert_eq!(vectors, cpus);
         jobs.push(ranks);
     }
+}
+
+fn lanes_of_a_connection_differ(env: &Env) {
+    let (_rank, [first, second]) = Probe::insert().start_lanes(env, cpus_of(0)[0]);
+    assert_ne!(first, second);
 }
 
 fn a_freed_vector_is_taken_first(env: &Env) {
