@@ -22,6 +22,9 @@ use kernel::{
 /// A device that is being reset completes nothing, and its removal waits for the caller.
 const REMOVAL_CHECK: Delta = Delta::from_millis(200);
 
+/// A local operation usually ends within this, which is less than an interrupt and a wake-up cost.
+const POLLING: Delta = Delta::from_micros(10);
+
 /// A queue pair that is connected to itself, and carries one local operation at a time.
 ///
 /// One failed operation breaks it for good. Everything here sleeps, and so does dropping it.
@@ -151,7 +154,6 @@ impl RegistrationQp {
         if !Shared::ptr_eq(qp.pd(), region.pd()) {
             return Err(EINVAL);
         }
-        self.cq.arm();
         // SAFETY: The queue pair is ready, and the caller answers for the request.
         to_result(unsafe { bindings::ib_post_send(qp.as_raw(), request, ptr::null_mut()) })?;
 
@@ -168,7 +170,12 @@ impl RegistrationQp {
             if left.is_negative() {
                 return Err(ETIMEDOUT);
             }
-            if !self.cq.arm() {
+            if self.timeout - left < POLLING {
+                if self.cq.device().quirks().reports_completions_from_thread {
+                    // SAFETY: This may sleep. The device's thread may need this very CPU.
+                    unsafe { kernel::bindings::yield_() };
+                }
+            } else if !self.cq.arm() {
                 // A stale signal only costs one more turn.
                 self.done.wait(left.min(REMOVAL_CHECK));
             }

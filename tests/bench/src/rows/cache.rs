@@ -74,5 +74,5 @@ pub fn miss(machine: &Machine) -> Result<Vec<Figure>> {
         paths::register(&pd, pages.page(page)).map(|region| regions.push(region))
     })?;
     let figure = Figure::new("miss", cost, INSTRUCTIONS).beside("ibv_reg_mr", baseline);
-    Ok(vec![figure.ratio_at_most(2.0)])
+    Ok(vec![figure.ratio_at_most(1.5)])
 }
