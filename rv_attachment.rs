@@ -7,7 +7,7 @@ mod handles;
 use crate::{
     abstractions::{actor::Actor, process::Identity, rdma::cgroup::CgroupId, shared::Shared},
     rv_device::Member,
-    rv_mr_cache::Cache,
+    rv_mr_cache::FileCache,
     rv_ring::Ring,
 };
 use handles::Handles;
@@ -36,6 +36,11 @@ pub(crate) struct FileId {
     pub(crate) serial: u64,
 }
 
+impl FileId {
+    /// The `device` of a file in GPU_ONLY mode.
+    pub(crate) const NO_DEVICE: u64 = 0;
+}
+
 /// A file's job, by its serial number, and its `rv_index` there.
 #[derive(Clone, Copy)]
 pub(crate) struct RankId {
@@ -47,17 +52,17 @@ pub(crate) struct RankId {
 #[pin_data]
 pub(crate) struct Attachment {
     #[pin]
-    pub(crate) cache: Cache,
+    pub(crate) cache: FileCache,
     #[pin]
     pub(crate) handles: Handles,
     pub(crate) ring: Actor<Ring>,
     detached: AtomicFlag,
     #[pin]
     released: Completion,
-    /// `None` in USER mode, and once it is detached. Held while a handle is made.
+    /// `None` unless in KERNEL mode, and once it is detached. Held while a handle is made.
     #[pin]
     member: Mutex<Option<Member>>,
-    /// `None` in USER mode.
+    /// `None` unless in KERNEL mode.
     pub(crate) rank: Option<RankId>,
     pub(crate) owner: Identity,
     /// The owner's, when it attached.
@@ -73,7 +78,7 @@ impl Attachment {
         member: Option<Member>,
         ring: &Actor<Ring>,
         ring_slots: u32,
-        cache: impl PinInit<Cache>,
+        cache: impl PinInit<FileCache>,
     ) -> Result<Shared<Self>> {
         let rank = member.as_ref().map(|member| RankId {
             job: member.job.endpoint.serial,

@@ -4,6 +4,7 @@
 
 mod attach;
 mod connection;
+mod gpu;
 mod memory;
 mod post;
 mod ring;
@@ -19,7 +20,7 @@ use crate::{
     },
     rv_attachment::Attachment,
     rv_node::Node,
-    rv_params,
+    rv_params::{self, GPU_ENABLED},
     rv_quota::{Charge, Resource},
     rv_ring::Ring,
 };
@@ -41,6 +42,8 @@ const fn version(major: u16, minor: u16) -> u32 {
 
 /// The last version without CAPABILITY.
 const QUERY_VERSION: u32 = version(1, 2);
+/// The last GPU version without it.
+const QUERY_GPU_VERSION: u32 = version(1, 1);
 
 /// One `open` of the device.
 pub(crate) struct File {
@@ -49,6 +52,8 @@ pub(crate) struct File {
     claimed: AtomicFlag,
     /// What the process has declared, or 0.
     version: Atomic<u32>,
+    /// The same for the GPU version.
+    gpu_version: Atomic<u32>,
     ring: Actor<Ring>,
     node: Node,
     _charge: Charge,
@@ -79,14 +84,27 @@ impl File {
     fn capability(&self, argument: UserPtr) -> Result {
         let params: rv_capability_params = uapi::read(argument)?;
         let declared = version(params.major_rev, params.minor_rev);
-        if declared <= QUERY_VERSION {
+        let has_gpu = GPU_ENABLED && params.capability & uapi::RV_CAP_GPU_MASK as u64 != 0;
+        let gpu = has_gpu.then(|| version(params.gpu_major_rev, params.gpu_minor_rev));
+        if declared <= QUERY_VERSION || gpu.is_some_and(|gpu| gpu <= QUERY_GPU_VERSION) {
             return Err(EINVAL);
         }
-        self.introduce(declared, params, argument)
+        self.introduce(declared, gpu, params, argument)
+    }
+
+    fn query(&self, argument: UserPtr) -> Result {
+        let gpu = Some(QUERY_GPU_VERSION);
+        self.introduce(QUERY_VERSION, gpu, Default::default(), argument)
     }
 
     /// Tells the process what the module is, and records what the process is.
-    fn introduce(&self, declared: u32, params: rv_capability_params, argument: UserPtr) -> Result {
+    fn introduce(
+        &self,
+        declared: u32,
+        declared_gpu: Option<u32>,
+        mut params: rv_capability_params,
+        argument: UserPtr,
+    ) -> Result {
         let mut capability = u64::from(uapi::RV_CAP_EVICT)
             | uapi::RV_CAP_POST_BATCH
             | uapi::RV_CAP_POLL
@@ -94,6 +112,12 @@ impl File {
             | uapi::RV_CAP_CONN_RELEASE;
         if rv_params::user_mrs_enabled() {
             capability |= u64::from(uapi::RV_CAP_USER_MR);
+        }
+        if GPU_ENABLED {
+            // Never NVIDIA's bit: the CUDA build of PSM3 passes no dma-buf.
+            capability |= uapi::RV_CAP_GPU_DIRECT as u64 | uapi::RV_CAP_INTEL_GPU;
+            params.gpu_major_rev = uapi::RV_GPU_ABI_VER_MAJOR as u16;
+            params.gpu_minor_rev = uapi::RV_GPU_ABI_VER_MINOR as u16;
         }
         let params = rv_capability_params {
             major_rev: uapi::RV_ABI_VER_MAJOR as u16,
@@ -103,6 +127,9 @@ impl File {
         };
         uapi::write(argument, &params)?;
         self.version.store(declared, Relaxed);
+        if let Some(gpu) = declared_gpu {
+            self.gpu_version.store(gpu, Relaxed);
+        }
         Ok(())
     }
 
@@ -111,10 +138,12 @@ impl File {
     fn control(&self, command: u32, argument: UserPtr) -> Result<isize> {
         match command {
             uapi::CAPABILITY => self.capability(argument),
-            uapi::QUERY_R2 => self.introduce(QUERY_VERSION, Default::default(), argument),
+            uapi::QUERY_R2 => self.query(argument),
             uapi::ATTACH | uapi::ATTACH_R5 => self.attach(argument, size_of_argument(command)),
             uapi::EVICT => self.evict(argument),
             uapi::GET_CACHE_STATS => self.cache_stats(argument),
+            uapi::GPU_PIN_MMAP => self.gpu_pin_mmap(argument),
+            uapi::GPU_GET_CACHE_STATS => self.gpu_cache_stats(argument),
             uapi::GET_EVENT_STATS => self.event_stats(argument),
             uapi::CONN_CREATE => self.conn_create(argument),
             uapi::CONN_CONNECT => self.conn_connect(argument),
@@ -145,6 +174,7 @@ impl Operations for File {
             attachment: SetOnce::new(),
             claimed: AtomicFlag::new(false),
             version: Atomic::new(0),
+            gpu_version: Atomic::new(0),
             ring: Ring::new()?,
             node: node.clone(),
         };

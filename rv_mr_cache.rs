@@ -1,11 +1,15 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! A file's cache of memory registrations.
+//! A file's caches of memory registrations: one of its process's memory, and one of GPU memory.
+//! They differ only in where a miss gets its pages, and in what makes an entry stale.
 //!
 //! One MMU notifier follows the owner's whole address space. A notifier for each entry would cost
 //! an allocation and a sleeping removal on every miss and eviction.
 
+mod backend;
 mod entries;
+mod file_cache;
+mod gpu;
 mod miss;
 mod mr;
 mod pool;
@@ -14,8 +18,10 @@ mod state;
 #[cfg(CONFIG_INFINIBAND_RV_USER_MR)]
 mod user;
 
+pub(crate) use backend::{Backend, MrParams};
 pub(crate) use entries::{Amount, CacheCounters, Keys};
-pub(crate) use mr::{Backend, MrParams};
+pub(crate) use file_cache::FileCache;
+pub(crate) use gpu::{Allocation, GpuCache};
 pub(crate) use pool::Pool;
 pub(crate) use reclaim::{Limit, Reclaimer, Sharers};
 #[cfg(CONFIG_INFINIBAND_RV_USER_MR)]
@@ -40,7 +46,7 @@ use kernel::{
 };
 use miss::Misses;
 use mr::Mr;
-use state::CacheState;
+use state::{CacheState, Memory};
 
 /// One write's reference on a cache entry. Dropping never sleeps, and gives it back.
 pub(crate) struct Source {
@@ -98,26 +104,37 @@ pub(crate) struct Cache {
     _subscription: Subscription<Actor<CacheState>>,
     #[pin]
     misses: Misses,
-    /// Held from when a miss has its pages until it has its entry. `None` once the cache is closed.
+    /// Held from when a miss has its pages until it has its entry. `EINVAL` if the file has no
+    /// device, and `ENXIO` once the cache is closed.
     #[pin]
-    backend: Mutex<Option<Backend>>,
+    backend: Mutex<Result<Backend>>,
 }
 
 impl Cache {
-    /// Makes an empty cache.
+    /// Makes an empty cache of the owner's memory. Without a `backend` it stays empty.
     pub(crate) fn new(
         file: u64,
         limit_mib: u32,
         owner: Owner,
-        backend: Backend,
+        backend: Option<Backend>,
     ) -> Result<impl PinInit<Self>> {
-        let state = CacheState::new(Entries::new(file, limit_mib), owner.0)?;
+        Self::of(Memory::Host, file, limit_mib, owner, backend)
+    }
+
+    fn of(
+        memory: Memory,
+        file: u64,
+        limit_mib: u32,
+        owner: Owner,
+        backend: Option<Backend>,
+    ) -> Result<impl PinInit<Self>> {
+        let state = CacheState::new(memory, Entries::new(file, limit_mib), owner.0)?;
         let subscription = state.space.subscribe(state.clone())?;
         Ok(pin_init!(Self {
             state,
             _subscription: subscription,
             misses <- Misses::new(),
-            backend <- new_mutex!(Some(backend)),
+            backend <- new_mutex!(backend.ok_or(EINVAL)),
         }))
     }
 
@@ -127,16 +144,22 @@ impl Cache {
         self.state.space.is_current()
     }
 
-    /// Takes a user reference on an entry that can serve `request`, if there is one.
-    #[inline]
-    pub(crate) fn hit(&self, request: &MrParams) -> Option<Keys> {
-        self.state.lock().hit(request)
+    fn counts_against(&self, limit: Limit) -> bool {
+        match limit {
+            Limit::Memlock(_) => self.state.memory == Memory::Host,
+            Limit::DmaBufs(_) => self.state.memory == Memory::Gpu,
+            Limit::Cgroup | Limit::Device => true,
+        }
     }
 
-    /// Takes a reference on the kernel MR that `handle` names, if that holds `len` bytes from
-    /// `address` and, if that is given, was `registered` with that range and access.
+    /// Takes a user reference on an entry that holds `range` and has that `access`, if there is one.
     #[inline]
-    pub(crate) fn source(
+    pub(crate) fn hit(&self, range: Interval, access: u32) -> Option<Keys> {
+        self.state.lock().hit(range, access)
+    }
+
+    #[inline]
+    fn source(
         &self,
         handle: u64,
         address: u64,
@@ -156,9 +179,8 @@ impl Cache {
         })
     }
 
-    /// Drops a user reference on an entry that holds `range` and has that `access`.
     #[inline]
-    pub(crate) fn deregister(&self, handle: u64, range: Interval, access: u32) -> Result {
+    fn deregister(&self, handle: u64, range: Interval, access: u32) -> Result {
         CacheState::update(
             &self.state,
             #[inline(always)]
@@ -229,11 +251,13 @@ impl Cache {
         self.state.lock().counters
     }
 
-    /// Gives out no more sources, and waits for those in use: for at most `idle_limit` between two
-    /// that come back, and `limit` in all. Returns whether all have.
-    pub(crate) fn wait_for_writes(&self, idle_limit: Delta, limit: Delta) -> bool {
-        let (state, end) = (&self.state, now() + limit);
-        state.lock().is_closing = true;
+    fn refuse_writes(&self) {
+        self.state.lock().is_closing = true;
+    }
+
+    /// Waits until `end` at most for the sources in use. Returns whether all have come back.
+    fn wait_for_writes(&self, idle_limit: Delta, end: Delta) -> bool {
+        let state = &self.state;
         while state.lock().has_writes() {
             if now() >= end || !state.write_ended.wait(idle_limit.min(end - now())) {
                 return false;
@@ -242,9 +266,8 @@ impl Cache {
         true
     }
 
-    /// Releases every entry, whatever references it has, and admits no more.
-    pub(crate) fn close(&self) {
-        *self.backend.lock() = None;
+    fn close(&self) {
+        *self.backend.lock() = Err(ENXIO);
         self.state.close();
     }
 }

@@ -9,12 +9,14 @@ use crate::{
         rdma::{
             cgroup::CgroupId,
             device::{Device, NAME_SIZE},
+            virtual_dma::DirectDevice,
         },
         shared::Shared,
     },
     rv_attachment::{Attachment, FileId},
     rv_device::Adapter,
     rv_mr_cache::{Cache, Limit, Sharers},
+    rv_params::GPU_ENABLED,
     rv_quota::Quotas,
     rv_table::collect,
 };
@@ -52,14 +54,18 @@ impl Registry {
 pub(crate) struct Node {
     registry: Arc<Mutex<Registry>>,
     pub(crate) quotas: Quotas,
+    /// What imports dma-bufs for software devices. `None` unless GPU memory is enabled.
+    pub(crate) direct: Option<Arc<DirectDevice>>,
 }
 
 impl Node {
     /// A node that knows of no device yet.
     pub(crate) fn new() -> Result<Self> {
+        let direct = || Ok::<_, Error>(Arc::new(DirectDevice::new(c"rv")?, GFP_KERNEL)?);
         Ok(Self {
             registry: Arc::pin_init(new_mutex!(Registry::default()), GFP_KERNEL)?,
             quotas: Quotas::new()?,
+            direct: GPU_ENABLED.then(direct).transpose()?,
         })
     }
 
@@ -92,10 +98,20 @@ impl Node {
         Ok((adapter.clone(), FileId { device, serial }))
     }
 
+    /// An ID for a file that has no device.
+    pub(crate) fn id_without_device(&self) -> FileId {
+        FileId {
+            device: FileId::NO_DEVICE,
+            serial: self.registry.lock().next_number(),
+        }
+    }
+
     /// Has `file` detached when its device goes. `ENODEV` if that has happened.
     pub(crate) fn remember(&self, file: &Shared<Attachment>, room: Reservation) -> Result {
         let mut registry = self.registry.lock();
-        registry.devices.get(&file.id.device).ok_or(ENODEV)?;
+        if file.id.device != FileId::NO_DEVICE {
+            registry.devices.get(&file.id.device).ok_or(ENODEV)?;
+        }
         registry.files.insert(room.into_node(file.id, file.clone()));
         Ok(())
     }
@@ -161,6 +177,7 @@ impl NodeSharers<'_> {
             Limit::Memlock(_) => is_own,
             Limit::Cgroup => is_on_device && (is_own || (is_of_user && is_in_cgroup())),
             Limit::Device => is_on_device && (is_own || is_of_user),
+            Limit::DmaBufs(_) => is_of_user,
         }
     }
 }
@@ -172,8 +189,8 @@ impl Sharers for NodeSharers<'_> {
         let files = collect(files.filter(|file| self.shares(limit, file)).cloned());
         drop(registry);
         let caches = || files.iter().flatten().map(|file| &file.cache);
-        caches().any(|cache| cache.is_owner() && visit(cache))
-            || caches().any(|cache| !cache.is_owner() && visit(cache))
+        caches().any(|cache| cache.is_owner() && cache.any(limit, visit))
+            || caches().any(|cache| !cache.is_owner() && cache.any(limit, visit))
     }
 
     fn destroy_spare_mrs(&self) -> bool {

@@ -14,12 +14,21 @@ module_params! { "rv":
     fr_batch_size: uint = 256, "Most spare fast-registration MRs that a job keeps";
     fr_page_list_len: uint = 1024, "Most pages in a spare MR, for files that ask for none";
     fr_pool_wm_lo: uint = 64, "Accepted for compatibility; has no effect";
+    gpu_cache_size: uint = 256, "MiB of GPU memory that a file may cache if it asks for no limit",
+        writable;
+    gpu_rdma_cache_size: uint = 1024, "The same for files that ask for the larger default",
+        writable;
     stall_timeout: uint = 10, "Seconds that a rank which reads no events may hold up its job";
     negotiate: uint = 1, "Offer features, such as credits, to peers";
     in_flight_size: uint = 8, "MiB of writes that the QPs of a connection are given at once";
+    gpu_user_limit: uint = 0, "MiB of dma-bufs that a user may pin; 0 for half of the node's RAM",
+        writable;
 }
 
 /// Whether files may register memory in their own PD.
 pub(crate) fn user_mrs_enabled() -> bool {
     cfg!(CONFIG_INFINIBAND_RV_USER_MR) && enable_user_mr.get() != 0
 }
+
+/// Whether files may have a cache of GPU memory.
+pub(crate) const GPU_ENABLED: bool = cfg!(CONFIG_INFINIBAND_RV_GPU);

@@ -3,9 +3,9 @@
 //! What one user may hold on this node.
 //!
 //! Cgroups and `RLIMIT_MEMLOCK` come on top. These limits also cover what those cannot see, such as
-//! the queues that a device's driver allocates.
+//! the queues that a device's driver allocates, and pinned dma-bufs.
 
-use crate::{abstractions::process, rv_log::limited};
+use crate::{abstractions::process, rv_log::limited, rv_params};
 use kernel::{
     prelude::*,
     rbtree::RBTree,
@@ -19,15 +19,21 @@ pub(crate) enum Resource {
     Jobs,
     Lanes,
     QueueBytes,
+    DmaBufBytes,
 }
 
 impl Resource {
-    fn limit(self) -> usize {
+    /// The most that a user may hold.
+    pub(crate) fn limit(self) -> usize {
         match self {
             Self::Files => 8192,
             Self::Jobs => 256,
             Self::Lanes => 65536,
             Self::QueueBytes => process::total_memory() / 2,
+            Self::DmaBufBytes => match rv_params::gpu_user_limit.get() {
+                0 => process::total_memory() / 2,
+                mib => (mib as usize) << 20,
+            },
         }
     }
 
@@ -37,6 +43,7 @@ impl Resource {
             Self::Jobs => "jobs",
             Self::Lanes => "lanes",
             Self::QueueBytes => "bytes of queues",
+            Self::DmaBufBytes => "bytes of dma-bufs",
         }
     }
 
@@ -82,26 +89,30 @@ impl UserQuota {
 
     /// Charges `amount`, unless that would pass the limit.
     pub(crate) fn charge(&self, resource: Resource, amount: usize) -> Result<Charge> {
-        let (uid, key) = (self.uid, (self.uid, resource));
+        self.try_charge(resource, amount)?.ok_or_else(|| {
+            let (uid, limit, name) = (self.uid, resource.limit(), resource.name());
+            limited!(pr_warn!("user {uid} is at the limit of {limit} {name}\n"));
+            resource.error()
+        })
+    }
+
+    /// The same for a caller that can make room: `None` at the limit, and no log line.
+    pub(crate) fn try_charge(&self, resource: Resource, amount: usize) -> Result<Option<Charge>> {
+        let key = (self.uid, resource);
         let mut held = self.quotas.0.lock();
         let total = held.get(&key).unwrap_or(&0).saturating_add(amount);
-        let limit = resource.limit();
-        if total > limit {
-            limited!(pr_warn!(
-                "user {uid} is at the limit of {limit} {}\n",
-                resource.name()
-            ));
-            return Err(resource.error());
+        if total > resource.limit() {
+            return Ok(None);
         }
         match held.get_mut(&key) {
             Some(held) => *held = total,
             None => drop(held.try_create_and_insert(key, total, GFP_KERNEL)?),
         }
-        Ok(Charge {
+        Ok(Some(Charge {
             quotas: self.quotas.clone(),
             key,
             amount,
-        })
+        }))
     }
 }
 

@@ -20,6 +20,7 @@
 #include <rdma/ib_cm.h>
 #include <rdma/ib_verbs.h>
 
+#include "dma_buf_helpers.c"
 #ifdef CONFIG_INFINIBAND_RV_USER_MR
 #include "uverbs_helpers.c"
 #endif

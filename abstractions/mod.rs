@@ -14,6 +14,7 @@
 mod bindings;
 
 pub(crate) mod actor;
+pub(crate) mod dma_buf;
 pub(crate) mod interval_tree;
 pub(crate) mod lock;
 pub(crate) mod misc_device;

@@ -10,7 +10,7 @@ use kernel::{
     sync::atomic::{Atomic, AtomicType, Relaxed},
 };
 
-/// The value of a parameter, which is set only while the module loads.
+/// The value of a parameter.
 pub(crate) struct Param<T: AtomicType>(Atomic<T>);
 
 impl<T: AtomicType> Param<T> {
@@ -37,7 +37,7 @@ macro_rules! impl_param {
             }
 
             /// For [`module_params`].
-            pub(crate) const fn entry(&'static self, name: &'static CStr) -> Entry {
+            pub(crate) const fn entry(&'static self, name: &'static CStr, perm: u16) -> Entry {
                 Entry(bindings::kernel_param {
                     name: as_char_ptr_in_const_context(name),
                     #[cfg(MODULE)]
@@ -45,7 +45,7 @@ macro_rules! impl_param {
                     #[cfg(not(MODULE))]
                     mod_: core::ptr::null_mut(),
                     ops: &raw const bindings::$ops,
-                    perm: 0o444,
+                    perm,
                     level: -1,
                     flags: 0,
                     __bindgen_anon_1: bindings::kernel_param__bindgen_ty_1 {
@@ -80,11 +80,16 @@ macro_rules! module_info {
 }
 pub(crate) use module_info;
 
-/// Declares read-only parameters, as `name: uint = default, "description";`, or with `ulong`.
+/// Declares parameters, as `name: uint = default, "description";`, or with `ulong`. They are
+/// read-only unless `, writable` follows the description.
 macro_rules! module_params {
     (@type uint) => { u32 };
     (@type ulong) => { usize };
-    ($module:literal: $($name:ident: $type:ident = $default:expr, $help:literal;)*) => {$(
+    (@mode) => { 0o444 };
+    (@mode writable) => { 0o644 };
+    ($module:literal:
+        $($name:ident: $type:ident = $default:expr, $help:literal $(, $mode:ident)?;)*
+    ) => {$(
         #[doc = $help]
         #[allow(non_upper_case_globals)]
         pub(crate) static $name: $crate::abstractions::param::Param<module_params!(@type $type)> =
@@ -100,7 +105,8 @@ macro_rules! module_params {
             #[allow(unsafe_code)]
             #[link_section = "__param"]
             #[used(compiler)]
-            static ENTRY: $crate::abstractions::param::Entry = $name.entry(NAME);
+            static ENTRY: $crate::abstractions::param::Entry =
+                $name.entry(NAME, module_params!(@mode $($mode)?));
         };
         $crate::abstractions::param::module_info!(
             $module, "parm=", stringify!($name), ":", $help

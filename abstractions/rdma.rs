@@ -11,6 +11,7 @@ pub(crate) mod client;
 pub(crate) mod cm;
 pub(crate) mod cq;
 pub(crate) mod device;
+pub(crate) mod dma_buf_mr;
 pub(crate) mod listener;
 pub(crate) mod mr;
 pub(crate) mod path;
@@ -22,4 +23,5 @@ pub(crate) mod registration_qp;
 pub(crate) mod route;
 #[cfg(CONFIG_INFINIBAND_RV_USER_MR)]
 pub(crate) mod uverbs;
+pub(crate) mod virtual_dma;
 pub(crate) mod work_queues;

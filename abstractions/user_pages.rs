@@ -216,7 +216,8 @@ impl Drop for PinnedPages {
     }
 }
 
-fn is_current(mm: &Mm) -> bool {
+/// Whether the caller runs in `mm`.
+pub(super) fn is_current(mm: &Mm) -> bool {
     // SAFETY: A task may always read its own `mm`.
     mm.as_raw().cast() == unsafe { bindings::current_mm() }
 }

@@ -56,6 +56,12 @@ void rv_helper_pd_add_user(struct ib_pd *pd)
 	atomic_inc(&pd->usecnt);
 }
 
+void rv_helper_pd_remove_user(struct ib_pd *pd)
+{
+	smp_mb__before_atomic();
+	atomic_dec(&pd->usecnt);
+}
+
 /* Drivers find the context through the bundle that surrounds a udata. */
 #define PD_ATTR_BUNDLE(pd) \
 	{ .ufile = (pd)->uobject->ufile, .context = (pd)->uobject->context }

@@ -69,7 +69,10 @@ impl File {
         let input: rv_conn_create_params_in = uapi::read(argument)?;
         let attachment = self.attached()?;
         let handles = &attachment.handles;
-        let (own, sharers) = (Some(&attachment.cache), &self.node.sharers_of(attachment));
+        let (own, sharers) = (
+            Some(&attachment.cache.host),
+            &self.node.sharers_of(attachment),
+        );
         let reclaimer = Reclaimer { own, sharers };
         let (handle, conn_handle) = attachment.with_member(|member| {
             handles.create(&member.job, parse_peer(&input, member)?, reclaimer)

@@ -11,7 +11,8 @@ use crate::{
             rv_mem_params_out,
         },
     },
-    rv_mr_cache::{Amount, MrParams},
+    rv_attachment::Attachment,
+    rv_mr_cache::{Amount, Keys, MrParams},
     rv_params,
 };
 use kernel::{page::PAGE_SIZE, prelude::*};
@@ -26,35 +27,58 @@ pub(super) fn pages(address: u64, len: u64) -> Option<Interval> {
     })
 }
 
+/// What `input` asks for, unless the file cannot have that kind of MR.
+pub(super) fn mr_params(attachment: &Attachment, input: &rv_mem_params_in) -> Result<MrParams> {
+    let is_allowed = match input.access & uapi::IBV_ACCESS_KERNEL {
+        0 => rv_params::user_mrs_enabled(),
+        _ => attachment.rank.is_some(),
+    };
+    if !is_allowed {
+        return Err(EINVAL);
+    }
+    Ok(MrParams {
+        range: pages(input.addr, input.length).ok_or(EFAULT)?,
+        access: input.access,
+        #[cfg(CONFIG_INFINIBAND_RV_USER_MR)]
+        user_pd: crate::rv_mr_cache::UserPd {
+            command_fd: input.cmd_fd_int,
+            handle: input.ibv_pd_handle,
+            input: crate::abstractions::rdma::uverbs::DriverInput {
+                address: UserPtr::from_addr(input.udata as usize),
+                len: input.ulen as usize,
+            },
+        },
+    })
+}
+
 impl File {
+    #[inline(never)]
+    fn miss(&self, attachment: &Attachment, input: &rv_mem_params_in) -> Result<Keys> {
+        let (request, cache) = (mr_params(attachment, input)?, &attachment.cache.host);
+        cache.miss(&request, &self.node.sharers_of(attachment))
+    }
+
+    /// Takes back a registration of which the process could not be told.
+    #[cold]
+    fn undo(attachment: &Attachment, input: &rv_mem_params_in, handle: u64) {
+        if let Some(range) = pages(input.addr, input.length) {
+            let _ = attachment.cache.deregister(handle, range, input.access);
+        }
+    }
+
     #[inline]
     pub(super) fn reg_mem(&self, argument: UserPtr, size: usize) -> Result {
         let input: rv_mem_params_in = uapi::read_prefix(argument, size)?;
-        let is_kernel_mr = input.access & uapi::IBV_ACCESS_KERNEL != 0;
-        if !is_kernel_mr && !rv_params::user_mrs_enabled() {
-            return Err(EINVAL);
-        }
         let attachment = self.owned()?;
-        if is_kernel_mr && attachment.rank.is_none() {
-            return Err(EINVAL);
-        }
-        let request = MrParams {
-            range: pages(input.addr, input.length).ok_or(EFAULT)?,
-            access: input.access,
-            #[cfg(CONFIG_INFINIBAND_RV_USER_MR)]
-            user_pd: crate::rv_mr_cache::UserPd {
-                command_fd: input.cmd_fd_int,
-                handle: input.ibv_pd_handle,
-                input: crate::abstractions::rdma::uverbs::DriverInput {
-                    address: UserPtr::from_addr(input.udata as usize),
-                    len: input.ulen as usize,
-                },
-            },
-        };
-        let cache = &attachment.cache;
-        let keys = match cache.hit(&request) {
-            Some(keys) => keys,
-            None => cache.miss(&request, &self.node.sharers_of(attachment))?,
+        // What the file may not register is not in its cache, so only a miss checks that.
+        let keys = if input.access & uapi::IBV_ACCESS_IS_GPU_ADDR != 0 {
+            self.reg_gpu_mem(attachment, &input, size)?
+        } else {
+            let range = pages(input.addr, input.length);
+            match range.and_then(|range| attachment.cache.host.hit(range, input.access)) {
+                Some(keys) => keys,
+                None => self.miss(attachment, &input)?,
+            }
         };
         let output = rv_mem_params_out {
             mr_handle: keys.handle,
@@ -62,9 +86,7 @@ impl File {
             lkey: keys.local,
             rkey: keys.remote,
         };
-        uapi::write(argument, &output).inspect_err(|_| {
-            let _ = cache.deregister(keys.handle, request.range, request.access);
-        })
+        uapi::write(argument, &output).inspect_err(|_| Self::undo(attachment, &input, keys.handle))
     }
 
     #[inline]
@@ -77,9 +99,13 @@ impl File {
 
     pub(super) fn evict(&self, argument: UserPtr) -> Result {
         let input: rv_evict_params_in = uapi::read(argument)?;
-        let cache = &self.owned()?.cache;
-        let (search, amount) = (input.search(), input.amount());
-        let Amount { bytes, count } = match u32::from(input.type_) {
+        let (search, amount, type_) = (input.search(), input.amount(), u32::from(input.type_));
+        let cache = self.owned()?.cache.select(match type_ {
+            uapi::RV_EVICT_TYPE_SEARCH_EXACT => search.access & uapi::IBV_ACCESS_IS_GPU_ADDR != 0,
+            uapi::RV_EVICT_TYPE_GPU_SEARCH_RANGE | uapi::RV_EVICT_TYPE_GPU_AMOUNT => true,
+            _ => false,
+        })?;
+        let Amount { bytes, count } = match type_ {
             uapi::RV_EVICT_TYPE_SEARCH_EXACT => {
                 let range = pages(search.addr, search.length).ok_or(ENOENT)?;
                 if !cache.evict_one(range, search.access) {
@@ -90,14 +116,14 @@ impl File {
                     count: 1,
                 }
             }
-            uapi::RV_EVICT_TYPE_SEARCH_RANGE => {
+            uapi::RV_EVICT_TYPE_SEARCH_RANGE | uapi::RV_EVICT_TYPE_GPU_SEARCH_RANGE => {
                 // A range that runs past the end of memory means all that is left of it.
                 let range = pages(search.addr, search.length.min(u64::MAX - search.addr));
                 range
                     .map(|range| cache.evict_range(range))
                     .unwrap_or_default()
             }
-            uapi::RV_EVICT_TYPE_AMOUNT => {
+            uapi::RV_EVICT_TYPE_AMOUNT | uapi::RV_EVICT_TYPE_GPU_AMOUNT => {
                 let evicted = cache.evict_oldest(amount.bytes, amount.count);
                 (evicted.count != 0).then_some(evicted).ok_or(ENOENT)?
             }

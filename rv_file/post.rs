@@ -47,6 +47,7 @@ impl File {
             .into_iter()
             .map_while(|w| prepare(attachment, &w, registered));
         let posted = post(attachment, input.handle, Some(write.length), writes)?;
+        attachment.cache.count_write(write.mr_handle, write.length);
         let output = rv_post_write_params_out {
             sconn_index: posted.lane,
             resv: [0; 3],
@@ -139,6 +140,9 @@ fn post_chunk(attachment: &Attachment, from: UserPtr, to: UserPtr, len: usize) -
             let posted = post_chain(attachment, rest)?;
             for result in results.iter_mut().skip(accepted).take(posted.writes) {
                 (result.sconn_index, result.conn_count) = (posted.lane.into(), posted.conn_count);
+            }
+            for write in rest.iter().take(posted.writes) {
+                attachment.cache.count_write(write.mr_handle, write.length);
             }
             accepted += posted.writes;
         }

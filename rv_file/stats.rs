@@ -133,8 +133,8 @@ impl File {
 
     pub(super) fn cache_stats(&self, argument: UserPtr) -> Result {
         let counters = self.attached().map(|file| {
-            file.cache.catch_up(Interval::ALL);
-            file.cache.counters()
+            file.cache.host.catch_up(Interval::ALL);
+            file.cache.host.counters()
         });
         uapi::write(argument, &encode_cache(counters.unwrap_or_default()))
     }

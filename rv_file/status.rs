@@ -6,6 +6,7 @@
 //! caller's buffer is written last, so a page fault there cannot hold up a job or a device.
 
 use super::{
+    gpu::encode_gpu_cache,
     stats::{encode_cache, encode_events, ConnTotals},
     File,
 };
@@ -14,12 +15,12 @@ use crate::{
         process,
         rv::trace::c_text,
         rv::uapi::{
-            self, rv_status_conn, rv_status_device, rv_status_job, rv_status_lane, rv_status_node,
-            rv_status_params, rv_status_rank, rv_status_record,
+            self, rv_status_conn, rv_status_device, rv_status_gpu_cache, rv_status_job,
+            rv_status_lane, rv_status_node, rv_status_params, rv_status_rank, rv_status_record,
         },
         shared::Shared,
     },
-    rv_attachment::Attachment,
+    rv_attachment::{Attachment, FileId},
     rv_clock::now,
     rv_conn::{Connection, LaneStats, Port, State, FAILURES, RECOVERIES},
     rv_device::Adapter,
@@ -64,9 +65,23 @@ impl Series {
                 rv_index: file.rank.map_or(0, |rank| rank.index),
                 held: events.held,
                 overflow_cnt: events.lost,
-                cache: encode_cache(file.cache.counters()),
+                cache: encode_cache(file.cache.host.counters()),
                 events: encode_events(events),
             }
+        })
+    }
+
+    fn add_gpu_cache(&mut self, file: &Attachment) -> Result {
+        let Ok(cache) = file.cache.gpu() else {
+            return Ok(());
+        };
+        self.add(uapi::RV_STATUS_GPU_CACHE, |record| rv_status_gpu_cache {
+            record,
+            id: file.id.serial,
+            comm: file.owner.name(),
+            pid: file.owner.pid_for_caller(),
+            uid: process::uid_for_caller(file.owner.uid()),
+            cache: encode_gpu_cache(cache),
         })
     }
 
@@ -151,6 +166,10 @@ fn files_of(files: &[Shared<Attachment>], job: Option<u64>) -> impl Iterator<Ite
 /// The only user whose jobs the caller may see, or `None` for all.
 type View = Option<u32>;
 
+fn is_shown(view: View, file: &Attachment) -> bool {
+    view.is_none_or(|uid| uid == file.owner.uid())
+}
+
 impl File {
     /// Returns the length of the series.
     pub(super) fn status(&self, argument: UserPtr) -> Result<isize> {
@@ -182,8 +201,15 @@ impl File {
             recoveries: RECOVERIES.load(Relaxed),
             failures: FAILURES.load(Relaxed),
         })?;
-        for (number, adapter) in self.node.visible_devices()? {
-            self.describe_device(series, view, number, &adapter)?;
+        let devices = self.node.visible_devices()?;
+        for (number, adapter) in &devices {
+            self.describe_device(series, view, *number, adapter)?;
+        }
+        let numbers = devices.iter().map(|(number, _)| *number);
+        for number in Iterator::chain(numbers, [FileId::NO_DEVICE]) {
+            let is_wanted = |file: &Attachment| file.cache.gpu().is_ok() && is_shown(view, file);
+            let files = self.node.files_on(number, is_wanted)?;
+            files.iter().try_for_each(|f| series.add_gpu_cache(f))?;
         }
         Ok(())
     }
@@ -199,8 +225,7 @@ impl File {
             record,
             name: adapter.device().name(),
         })?;
-        let is_shown = |file: &Attachment| view.is_none_or(|uid| uid == file.owner.uid());
-        let files = self.node.files_on(number, is_shown)?;
+        let files = self.node.files_on(number, |file| is_shown(view, file))?;
         for file in files_of(&files, None) {
             series.add_rank(uapi::RV_STATUS_CACHE, file)?;
         }

@@ -7,12 +7,14 @@
 
 mod changes;
 mod eviction;
+mod gpu;
 
 pub(super) use changes::Unconfirmed;
 pub(crate) use eviction::Amount;
 pub(super) use eviction::Victim;
+pub(crate) use gpu::GpuCounters;
 
-use super::mr::{Mr, MrParams};
+use super::{mr::Mr, MrParams};
 use crate::{
     abstractions::{
         interval_tree::{Interval, IntervalTree, Node},
@@ -32,7 +34,7 @@ enum EntryState {
     Changing,
     /// The same after a change, so the background compares them.
     Changed,
-    /// Its pages have been replaced. It serves those who hold it, and goes with the last of them.
+    /// Its memory has been replaced. It serves those who hold it, and goes with the last of them.
     Invalidated,
     /// Waits to be released.
     Dead,
@@ -95,6 +97,19 @@ pub(super) struct Entry {
 }
 
 impl Entry {
+    fn new(range: Interval, access: u32, state: EntryState, users: u32, mr: Shared<Mr>) -> Self {
+        Self {
+            range,
+            access,
+            state,
+            users,
+            changes: 0,
+            older: None,
+            newer: None,
+            mr,
+        }
+    }
+
     /// Its length. It fits in the cache, so unlike `Interval::len` this needs no check.
     #[inline]
     fn bytes(&self) -> u64 {
@@ -141,12 +156,24 @@ pub(crate) struct CacheCounters {
     pub(crate) evict: u64,
 }
 
+impl CacheCounters {
+    fn count_miss(&mut self, range: Interval) {
+        self.miss += 1;
+        self.count += 1;
+        self.cache_size += range.len() as u64;
+        self.max_count = self.max_count.max(self.count);
+        self.max_cache_size = self.max_cache_size.max(self.cache_size);
+    }
+}
+
 /// The state of one cache.
 pub(super) struct Entries {
     /// Names the cache in the trace.
     file: u64,
     table: Table<Entry>,
     trees: Trees,
+    /// The mappings that give hits, by where the process has them.
+    mappings: IntervalTree<SlotId>,
     oldest_idle: Option<SlotId>,
     newest_idle: Option<SlotId>,
     /// Those that are dead or being released.
@@ -158,6 +185,7 @@ pub(super) struct Entries {
     /// No more may begin.
     pub(super) is_closing: bool,
     pub(super) counters: CacheCounters,
+    pub(super) gpu: GpuCounters,
 }
 
 impl Entries {
@@ -166,6 +194,8 @@ impl Entries {
             file,
             table: Table::default(),
             trees: Trees::default(),
+            mappings: IntervalTree::default(),
+            gpu: GpuCounters::default(),
             oldest_idle: None,
             newest_idle: None,
             leaving: Amount::default(),
@@ -273,6 +303,14 @@ impl Entries {
             self.mark_dead(id);
             return;
         }
+        self.link_idle(id);
+    }
+
+    #[inline(always)]
+    fn link_idle(&mut self, id: SlotId) {
+        let Some(entry) = self.table.get_mut(id) else {
+            return;
+        };
         let older = self.newest_idle.replace(id);
         (entry.older, entry.newer) = (older, None);
         match older.and_then(|id| self.table.get_mut(id)) {
@@ -281,16 +319,15 @@ impl Entries {
         }
     }
 
-    /// Takes a user reference on an entry that can serve `request`, if there is one.
+    /// Takes a user reference on an entry that holds `range` and has that `access`, if there is one.
     #[inline(always)]
-    pub(super) fn hit(&mut self, request: &MrParams) -> Option<Keys> {
-        let (range, access) = (request.range, request.access);
+    pub(super) fn hit(&mut self, range: Interval, access: u32) -> Option<Keys> {
         let id = self.serving(EntryState::Cached, range, access).next()?;
-        self.hit_on(id, request)
+        self.hit_on(id, range)
     }
 
     #[inline(always)]
-    fn hit_on(&mut self, id: SlotId, request: &MrParams) -> Option<Keys> {
+    fn hit_on(&mut self, id: SlotId, range: Interval) -> Option<Keys> {
         let (handle, _) = self.table.get(id)?;
         let keys = self.acquire(id, |entry| {
             entry.users += 1;
@@ -301,8 +338,22 @@ impl Entries {
             }
         })?;
         self.counters.hit += 1;
-        trace::cache_hit(self.file, request.range);
+        trace::cache_hit(self.file, range);
         Some(keys)
+    }
+
+    /// Adds `entry`, if it fits, and returns its handle and slot.
+    fn add(&mut self, entry: Entry, node: Node<SlotId>) -> Result<(u64, SlotId), Shared<Mr>> {
+        let (range, state) = (entry.range, entry.state);
+        if !self.has_room_for(range) {
+            self.counters.full += 1;
+            return Err(entry.mr);
+        }
+        let (handle, id) = self.table.insert(entry).map_err(|entry| entry.mr)?;
+        self.trees.get_mut(state).insert(node, range, id);
+        self.counters.count_miss(range);
+        trace::cache_miss(self.file, range);
+        Ok((handle, id))
     }
 
     /// Adds an entry with one user reference, if it fits. Unless the address space `is_unchanged`
@@ -314,38 +365,16 @@ impl Entries {
         node: Node<SlotId>,
         is_unchanged: bool,
     ) -> Result<Keys, Shared<Mr>> {
-        if !self.has_room_for(request.range) {
-            self.counters.full += 1;
-            return Err(mr);
-        }
         let (local, remote) = (mr.local_key, mr.remote_key);
         let state = match is_unchanged {
             true => EntryState::Cached,
             false => EntryState::Changed,
         };
-        let entry = Entry {
-            range: request.range,
-            access: request.access,
-            state,
-            users: 1,
-            changes: 0,
-            older: None,
-            newer: None,
-            mr,
-        };
-        let (handle, id) = self.table.insert(entry).map_err(|entry| entry.mr)?;
-        self.trees.get_mut(state).insert(node, request.range, id);
+        let entry = Entry::new(request.range, request.access, state, 1, mr);
+        let (handle, _) = self.add(entry, node)?;
         self.has_new_work |= !is_unchanged;
-        let bytes = request.range.len() as u64;
-        self.count_in_use(bytes);
-        trace::cache_miss(self.file, request.range);
-        let counters = &mut self.counters;
-        counters.miss += 1;
-        counters.count += 1;
-        counters.cache_size += bytes;
-        counters.max_count = counters.max_count.max(counters.count);
-        counters.max_cache_size = counters.max_cache_size.max(counters.cache_size);
-        counters.max_refcount = counters.max_refcount.max(1);
+        self.count_in_use(request.range.len() as u64);
+        self.counters.max_refcount = self.counters.max_refcount.max(1);
         Ok(Keys {
             handle,
             local,
@@ -380,8 +409,9 @@ impl Entries {
         len: u32,
     ) -> Option<(SlotId, Shared<Mr>)> {
         let (id, entry) = self.find(handle).filter(|_| !self.is_closing)?;
-        // Only who holds an entry may go on using pages that the process has lost.
-        if entry.state != EntryState::Cached && entry.is_idle() {
+        // Only who holds an entry may go on using pages that the process has lost. A key that
+        // has been revoked would fail the lane.
+        if entry.state != EntryState::Cached && (entry.is_idle() || entry.mr.is_revoked()) {
             return None;
         }
         let end = address

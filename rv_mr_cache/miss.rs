@@ -1,16 +1,16 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! REG_MEM, when it does not get a hit at once.
+//! REG_MEM, when it does not get a hit at once. `gpu.rs` takes the same steps with other pages.
 //!
 //! Pages are pinned with no lock held and no device kept. So a page fault delays only those misses
 //! of the same file that the new entry will serve.
 
 use super::{
     entries::{Entries, Keys},
-    mr::{Mr, MrParams},
+    mr::Mr,
     reclaim::{Reclaimer, Sharers},
     state::CacheState,
-    Cache,
+    Cache, MrParams,
 };
 use crate::{
     abstractions::{
@@ -48,9 +48,9 @@ impl Misses {
         })
     }
 
-    /// Waits for any miss that will serve `request`. Then lists it, until the result is dropped.
-    fn begin(&self, request: &MrParams) -> Result<impl Sized + '_> {
-        let own = (request.range, request.access);
+    /// Waits for any miss that will serve this one. Then lists it, until the result is dropped.
+    pub(super) fn begin(&self, range: Interval, access: u32) -> Result<impl Sized + '_> {
+        let own = (range, access);
         let serves = |other: &(Interval, u32)| other.0.contains(own.0) && other.1 == own.1;
         let mut all = self.all.lock();
         while all.iter().any(serves) {
@@ -69,45 +69,77 @@ impl Misses {
 impl Cache {
     /// Finds or registers what [`Self::hit`] did not find, and takes a user reference on it.
     pub(crate) fn miss(&self, request: &MrParams, sharers: &dyn Sharers) -> Result<Keys> {
-        let _listed = self.misses.begin(request)?;
+        let _listed = self.misses.begin(request.range, request.access)?;
         if let Some(keys) = self.find_unchanged(request) {
             return Ok(keys);
         }
-        let count_failure = |_: &Error| self.state.lock().counters.failed += 1;
-        {
-            let backend = self.backend.lock();
-            let backend = backend.as_ref().ok_or(ENXIO)?;
-            backend.check(request)?;
-            backend.check_pd(request).inspect_err(count_failure)?;
-            self.state.lock().admit(request.range)?;
-        }
-        // One for each that is made keeps them from piling up, however slow the background is.
-        self.state
-            .release(|entries| entries.take_dead(Interval::ALL));
+        self.check(request)?;
+        self.admit(request.range)?;
 
         let own = Some(self);
         let reclaimer = Reclaimer { own, sharers };
-        let pinned = self.pin(request, reclaimer).inspect_err(count_failure);
+        let pinned = self.pin(request, reclaimer);
+        let pinned = pinned.inspect_err(|_| self.count_failure());
         let backend = self.backend.lock();
-        let backend = backend.as_ref().ok_or(ENXIO)?;
+        let backend = backend.as_ref().map_err(|error| *error)?;
         let (pages, epoch) = pinned?;
-        let register = || {
-            let storage_needed = self.state.lock().storage_needed();
-            if let Some(slots) = storage_needed {
-                let storage = Storage::new(slots)?;
-                let _left_over = self.state.lock().grow(storage);
-            }
-            Ok((Node::new()?, backend.register(pages, request, reclaimer)?))
+        let register = || -> Result<_> {
+            let node = self.reserve()?;
+            Ok((node, backend.register(pages, request, reclaimer)?))
         };
-        let (node, mr) = register().inspect_err(count_failure)?;
-        self.insert(request, mr, node, epoch)
+        let (node, mr) = register().inspect_err(|_| self.count_failure())?;
+        self.insert(request.range, |entries| {
+            entries.insert(
+                request,
+                mr,
+                node,
+                self.state.space.is_unchanged_since(epoch),
+            )
+        })
+    }
+
+    #[cold]
+    pub(super) fn count_failure(&self) {
+        self.state.lock().counters.failed += 1;
+    }
+
+    /// Refuses what could never be registered.
+    pub(super) fn check(&self, request: &MrParams) -> Result {
+        let backend = self.backend.lock();
+        let backend = backend.as_ref().map_err(|error| *error)?;
+        backend.check(request)?;
+        backend
+            .check_pd(request)
+            .inspect_err(|_| self.count_failure())
+    }
+
+    /// Refuses what would not fit even without the idle entries.
+    pub(super) fn admit(&self, range: Interval) -> Result {
+        let mut admitted = Ok(());
+        // One for each that is made keeps them from piling up, however slow the background is.
+        self.state.release(|entries| {
+            admitted = entries.admit(range);
+            admitted.ok()?;
+            entries.take_dead(Interval::ALL)
+        });
+        admitted
+    }
+
+    /// Allocates what an entry needs. The caller keeps other misses from adding any.
+    pub(super) fn reserve(&self) -> Result<Node<SlotId>> {
+        let storage_needed = self.state.lock().storage_needed();
+        if let Some(slots) = storage_needed {
+            let storage = Storage::new(slots)?;
+            let _left_over = self.state.lock().grow(storage);
+        }
+        Node::new()
     }
 
     /// Looks again for a hit, also among the entries whose pages may have been replaced.
     fn find_unchanged(&self, request: &MrParams) -> Option<Keys> {
         loop {
             let mut entries = self.state.lock();
-            if let Some(keys) = entries.hit(request) {
+            if let Some(keys) = entries.hit(request.range, request.access) {
                 return Some(keys);
             }
             let entry = entries.find_unconfirmed(request)?;
@@ -137,24 +169,19 @@ impl Cache {
         }
     }
 
-    /// Evicts what has to go, and adds the entry. The caller keeps other misses from adding any.
-    fn insert(
+    /// Evicts what has to go, and has `add` add the entry. The caller keeps other misses from
+    /// adding any.
+    pub(super) fn insert<R>(
         &self,
-        request: &MrParams,
-        mr: Shared<Mr>,
-        node: Node<SlotId>,
-        epoch: Option<Epoch>,
-    ) -> Result<Keys> {
-        let (state, range) = (&self.state, request.range);
+        range: Interval,
+        add: impl FnOnce(&mut Entries) -> Result<R, Shared<Mr>>,
+    ) -> Result<R> {
         let evict = |entries: &mut Entries| {
             let helps = !entries.has_room_for(range) && entries.could_make_room_for(range);
             helps.then(|| entries.evict_for_room())?
         };
-        while state.release(evict).is_some() {}
-        let inserted = CacheState::update(state, |entries| {
-            entries.insert(request, mr, node, state.space.is_unchanged_since(epoch))
-        });
-        inserted.map_err(|mr| {
+        while self.state.release(evict).is_some() {}
+        CacheState::update(&self.state, add).map_err(|mr| {
             Mr::release(mr);
             ENOMEM
         })

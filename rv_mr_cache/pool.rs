@@ -6,7 +6,8 @@ use crate::{
     abstractions::{
         rdma::{
             address::Address,
-            mr::{FastMr, MappedPages, Region},
+            dma_buf_mr::{DmaBufPages, DmaBufRegion, RevocationObserver},
+            mr::{FastMr, MappedPages, PageRegion},
             pd::ProtectionDomain,
             registration_qp::RegistrationQp,
         },
@@ -24,7 +25,7 @@ use kernel::{
 /// The most registrations of one job that can be under way at once.
 const REGISTRATION_QPS: usize = 4;
 /// A local operation that takes this long means a dead device.
-const TIMEOUT: Delta = Delta::from_secs(10);
+pub(super) const TIMEOUT: Delta = Delta::from_secs(10);
 /// Only 8 bits of a key vary, and an MR is destroyed before it would repeat one.
 const KEYS_PER_MR: u32 = 255;
 
@@ -107,8 +108,18 @@ impl Pool {
     }
 
     /// Gives `pages` keys that are usable at once.
-    pub(super) fn register(&self, mr: FastMr, pages: MappedPages) -> Result<Region> {
+    pub(super) fn register(&self, mr: FastMr, pages: MappedPages) -> Result<PageRegion> {
         self.with_qp(|qp| qp.register(mr, pages))?
+    }
+
+    /// The same for pages of a dma-buf, at `address`. Their MR will not come back.
+    pub(super) fn register_dma_buf<O: RevocationObserver>(
+        &self,
+        mr: FastMr,
+        pages: DmaBufPages<O>,
+        address: usize,
+    ) -> Result<DmaBufRegion<O>> {
+        self.with_qp(|qp| DmaBufRegion::new(qp, mr, pages, address))?
     }
 
     /// Gives the spare MRs back to the device. Returns whether there were any.
@@ -120,7 +131,7 @@ impl Pool {
     }
 
     /// Kills the keys of `region` and unpins it. Keeps its MR if that has up to `most_pages`.
-    pub(super) fn release(&self, region: Region, most_pages: u32) {
+    pub(super) fn release(&self, region: PageRegion, most_pages: u32) {
         let limit = rv_params::fr_batch_size.get();
         if !region.is_recyclable()
             || region.registrations() >= KEYS_PER_MR

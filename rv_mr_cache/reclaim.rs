@@ -12,6 +12,7 @@ use crate::{
         user_pages::Memlock,
     },
     rv_log::limited,
+    rv_quota::Resource,
 };
 use kernel::prelude::*;
 
@@ -27,6 +28,8 @@ pub(crate) enum Limit {
     Cgroup,
     /// What the device needs for an MR.
     Device,
+    /// The dma-bufs that a user may pin, for one of so many bytes.
+    DmaBufs(usize),
 }
 
 /// Why an attempt has failed.
@@ -112,6 +115,7 @@ impl Reclaimer<'_> {
     fn free_one(self, limit: Limit) -> bool {
         match limit {
             Limit::Memlock(len) if !self.could_pin(len) => return false,
+            Limit::DmaBufs(size) if size > Resource::DmaBufBytes.limit() => return false,
             Limit::Device if self.sharers.destroy_spare_mrs() => return true,
             _ => {}
         }
@@ -135,6 +139,12 @@ fn report(limit: Limit) {
         )),
         (Limit::Device, _) => limited!(pr_warn!(
             "process {pid}: the device has no room for another MR\n"
+        )),
+        (Limit::DmaBufs(size), _) => limited!(pr_warn!(
+            "process {pid}: cannot pin a dma-buf of {} KiB, as its user may pin {} MiB in all \
+             (gpu_user_limit)\n",
+            size >> 10,
+            Resource::DmaBufBytes.limit() >> 20
         )),
         (Limit::Memlock(_), None) => {}
     }

@@ -24,8 +24,18 @@ use kernel::{
     sync::{new_condvar, CondVar},
 };
 
+/// What a cache holds.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Memory {
+    /// The process's pages, by their addresses.
+    Host,
+    /// Parts of dma-bufs, by addresses that mean nothing to the process's page tables.
+    Gpu,
+}
+
 #[pin_data]
 pub(super) struct CacheState {
+    pub(super) memory: Memory,
     #[pin]
     entries: SpinLockBh<Entries>,
     pub(super) space: AddressSpace<Actor<Self>>,
@@ -38,9 +48,14 @@ pub(super) struct CacheState {
 }
 
 impl CacheState {
-    pub(super) fn new(entries: Entries, space: AddressSpace<Actor<Self>>) -> Result<Actor<Self>> {
+    pub(super) fn new(
+        memory: Memory,
+        entries: Entries,
+        space: AddressSpace<Actor<Self>>,
+    ) -> Result<Actor<Self>> {
         Actor::new(pin_init!(Self {
             entries <- new_spinlock_bh!(entries),
+            memory,
             space,
             released <- new_condvar!(),
             write_ended <- TimedCompletion::new(),
@@ -91,9 +106,9 @@ impl CacheState {
         self.release(|entries| entries.take_dead(range)).is_some() || self.wait_for_release(range)
     }
 
-    /// The same for any dead entry, or else for an idle one.
+    /// The same for any dead entry, or else for an idle MR.
     pub(super) fn free_one(&self) -> bool {
-        self.release_dead(Interval::ALL) || self.release(Entries::evict_for_room).is_some()
+        self.release_dead(Interval::ALL) || self.release(Entries::evict_mr).is_some()
     }
 
     /// Releases every entry, whatever references it has.
@@ -145,13 +160,18 @@ impl Task for CacheState {
 
 impl Observer for Actor<CacheState> {
     fn change_begins(&self, change: Change, range: Interval) {
-        CacheState::update(self, |entries| match change {
-            Change::Unmap => entries.invalidate(range),
-            Change::Clear => entries.begin_change(range),
+        CacheState::update(self, |entries| match (self.memory, change) {
+            (Memory::Host, Change::Unmap) => entries.invalidate(range),
+            (Memory::Host, Change::Clear) => entries.begin_change(range),
+            (Memory::Gpu, Change::Unmap) => entries.disown_mappings(range),
+            // The exporter serves the faults that follow.
+            (Memory::Gpu, Change::Clear) => {}
         });
     }
 
     fn change_ended(&self, range: Interval) {
-        CacheState::update(self, |entries| entries.end_change(range));
+        if self.memory == Memory::Host {
+            CacheState::update(self, |entries| entries.end_change(range));
+        }
     }
 }

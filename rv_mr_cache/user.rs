@@ -2,14 +2,20 @@
 
 //! User MRs: registrations in a PD that the process has made through verbs.
 
+use super::{pool::TIMEOUT, reclaim::Reclaimer};
 use crate::{
     abstractions::{
         interval_tree::Interval,
         rdma::{
+            address::Address,
+            cgroup::ObjectCharge,
             device::Device,
             mr::Access,
+            pd::ProtectionDomain,
+            registration_qp::RegistrationQp,
             uverbs::{CommandFile, DriverInput, Unusable, UserRegion},
         },
+        shared::Shared,
     },
     rv_log::limited,
 };
@@ -52,5 +58,51 @@ impl UserPd {
     ) -> Result<UserRegion> {
         let (start, len) = (range.start, range.len());
         UserRegion::new(file, self.handle, start, len, access, self.input)
+    }
+}
+
+/// Makes fast registrations in a process's PD, for which a driver need not know of dma-bufs.
+///
+/// Dropping sleeps, and lets the process free its PD unless an MR is left in that.
+pub(super) struct UserQp {
+    qp: RegistrationQp,
+    /// Dropped after `qp`.
+    pd: ReleasedPd,
+    /// For the queue pair and its CQ.
+    _charges: [ObjectCharge; 2],
+}
+
+/// Gives up its reference in place, and not through the workqueue.
+struct ReleasedPd(Option<Shared<ProtectionDomain>>);
+
+impl Drop for ReleasedPd {
+    fn drop(&mut self) {
+        self.0.take().map(Shared::release);
+    }
+}
+
+impl UserQp {
+    /// The one in `slot` if that works and is in `user_pd`, and else a new one there.
+    pub(super) fn get<'a>(
+        slot: &'a mut Option<Self>,
+        user_pd: &UserPd,
+        address: &Address,
+        reclaimer: Reclaimer<'_>,
+    ) -> Result<(&'a mut RegistrationQp, &'a Shared<ProtectionDomain>)> {
+        let (device, handle) = (address.device(), user_pd.handle);
+        let file = user_pd.open(device)?;
+        let is_in_pd = |this: &Self| this.pd.0.as_ref().is_some_and(|pd| file.is_pd(handle, pd));
+        slot.take_if(|this| this.qp.is_broken() || !is_in_pd(this));
+        if slot.is_none() {
+            let charge = || reclaimer.charge_object(device);
+            let _charges = [charge()?, charge()?];
+            // The process may have freed the PD since it was checked.
+            let pd = file.borrow_pd(handle);
+            let pd = ReleasedPd(Some(pd.map_err(|e| if e == EBADF { EINVAL } else { e })?));
+            let qp = RegistrationQp::new(pd.0.as_ref().ok_or(EINVAL)?, address, TIMEOUT)?;
+            *slot = Some(Self { qp, pd, _charges });
+        }
+        let this = slot.as_mut().ok_or(EINVAL)?;
+        Ok((&mut this.qp, this.pd.0.as_ref().ok_or(EINVAL)?))
     }
 }

@@ -8,6 +8,7 @@ use super::{device::Device, pd::ProtectionDomain};
 use crate::abstractions::{bindings, shared::Shared, user_pages::PinnedPages};
 use core::{
     mem::{self, ManuallyDrop},
+    ops::Deref,
     ptr,
 };
 use kernel::{
@@ -118,12 +119,12 @@ impl MappedPages {
 impl Drop for MappedPages {
     fn drop(&mut self) {
         might_sleep();
-        // SAFETY: By the invariant it is ours. A `Region` lets go of it only once its key is dead.
+        // SAFETY: By the invariant it is ours. A region lets go of it only once its key is dead.
         unsafe { bindings::ib_dma_unmap_pages(self.device.as_raw(), &mut self.table) };
     }
 }
 
-/// A fast-registration MR that has no valid key. Dropping sleeps.
+/// A fast-registration MR. Outside of a region it has no valid key. Dropping sleeps.
 ///
 /// # Invariants
 ///
@@ -167,10 +168,57 @@ impl FastMr {
         self.capacity
     }
 
+    pub(super) fn pd(&self) -> &Shared<ProtectionDomain> {
+        &self.pd
+    }
+
+    pub(super) fn as_raw(&self) -> *mut bindings::ib_mr {
+        self.raw
+    }
+
+    /// Loads `len` bytes under its next key, which a `REG_MR` request has yet to make valid.
+    ///
+    /// # Safety
+    ///
+    /// It must have no valid key. `table` must have addresses of whole pages for its device, which
+    /// the result's owner keeps mapped until that key is dead.
+    #[inline]
+    pub(super) unsafe fn load(
+        &mut self,
+        table: &bindings::sg_table,
+        address: usize,
+        len: usize,
+    ) -> Result<Region> {
+        if len / PAGE_SIZE > self.capacity as usize {
+            return Err(EINVAL);
+        }
+        self.registrations = self.registrations.saturating_add(1);
+        let (raw, segments) = (self.raw, table.nents as c_int);
+        // SAFETY: The MR is ours, and the device is not using it. The caller answers for the table.
+        unsafe {
+            let page_size = PAGE_SIZE as c_uint;
+            let mapped =
+                bindings::ib_map_mr_sg(raw, table.sgl, segments, ptr::null_mut(), page_size);
+            if mapped != segments || (*raw).length != len as u64 {
+                return Err(EFAULT);
+            }
+            // The default, the DMA address, would give away a kernel address on some devices.
+            (*raw).iova = address as u64;
+            bindings::ib_update_fast_reg_key(raw, ((*raw).rkey as u8).wrapping_add(1));
+            Ok(Region {
+                local_key: (*raw).lkey,
+                remote_key: (*raw).rkey,
+                pd: self.pd.clone(),
+            })
+        }
+    }
+
     /// Destroys the MR, unless that has been done. Returns whether its key is certainly dead.
-    fn destroy(&mut self) -> bool {
+    ///
+    /// It may only be dropped afterwards.
+    pub(super) fn destroy(&mut self) -> bool {
         let raw = mem::replace(&mut self.raw, ptr::null_mut());
-        // SAFETY: By the invariant it is ours. This is called only while it is being dropped.
+        // SAFETY: By the invariant it is ours, and it is not used again.
         raw.is_null() || unsafe { bindings::ib_dereg_mr_user(raw, ptr::null_mut()) } == 0
     }
 }
@@ -182,51 +230,17 @@ impl Drop for FastMr {
     }
 }
 
-/// Pinned pages with keys. The device sees them at the address that the process does.
+/// The keys of a registration, whatever its memory is.
 ///
-/// Dropping sleeps, kills the keys, and only then unpins the pages.
-///
-/// # Invariants
-///
-/// `mr` is loaded with `pages`, and its keys are `local_key` and `remote_key`.
+/// It can only be borrowed from what owns the registration. Memory that the keys reach stays
+/// mapped until they are dead.
 pub(crate) struct Region {
-    mr: FastMr,
-    pages: ManuallyDrop<MappedPages>,
     local_key: u32,
     remote_key: u32,
+    pd: Shared<ProtectionDomain>,
 }
 
 impl Region {
-    /// Loads `pages` into `mr` under its next key, which a `REG_MR` request has yet to make valid.
-    pub(super) fn prepare(mut mr: FastMr, pages: MappedPages) -> Result<Self> {
-        if !pages.device.is(mr.pd.device()) || pages.pinned.ids().len() > mr.capacity as usize {
-            return Err(EINVAL);
-        }
-        mr.registrations = mr.registrations.saturating_add(1);
-        // SAFETY: Both are ours and on one device, and the device is not using the MR.
-        let (local_key, remote_key) = unsafe {
-            let table = &pages.table;
-            let segments = table.nents as c_int;
-            let page_size = PAGE_SIZE as c_uint;
-            let mapped =
-                bindings::ib_map_mr_sg(mr.raw, table.sgl, segments, ptr::null_mut(), page_size);
-            if mapped != segments || (*mr.raw).length != pages.pinned.len() as u64 {
-                return Err(EFAULT);
-            }
-            // The default, the DMA address, would give away a kernel address on some devices.
-            (*mr.raw).iova = pages.pinned.address() as u64;
-            bindings::ib_update_fast_reg_key(mr.raw, ((*mr.raw).rkey as u8).wrapping_add(1));
-            ((*mr.raw).lkey, (*mr.raw).rkey)
-        };
-        // INVARIANT: It has just been loaded.
-        Ok(Self {
-            mr,
-            pages: ManuallyDrop::new(pages),
-            local_key,
-            remote_key,
-        })
-    }
-
     /// The key for local work requests.
     #[inline]
     pub(crate) fn local_key(&self) -> u32 {
@@ -236,6 +250,47 @@ impl Region {
     /// The key for peers.
     pub(crate) fn remote_key(&self) -> u32 {
         self.remote_key
+    }
+
+    #[inline]
+    pub(super) fn pd(&self) -> &Shared<ProtectionDomain> {
+        &self.pd
+    }
+
+    /// Drops it, and at once its domain too if nothing else uses that. Sleeps.
+    pub(super) fn release(self) {
+        Shared::release(self.pd);
+    }
+}
+
+/// Pinned pages with keys. The device sees them at the address that the process does.
+///
+/// Dropping sleeps, kills the keys, and only then unpins the pages.
+///
+/// # Invariants
+///
+/// `mr` is loaded with `pages`, and `region` has its keys.
+pub(crate) struct PageRegion {
+    mr: FastMr,
+    pages: ManuallyDrop<MappedPages>,
+    region: Region,
+}
+
+impl PageRegion {
+    /// Loads `pages` into `mr` under its next key, which a `REG_MR` request has yet to make valid.
+    pub(super) fn prepare(mut mr: FastMr, pages: MappedPages) -> Result<Self> {
+        if !pages.device.is(mr.pd.device()) {
+            return Err(EINVAL);
+        }
+        // SAFETY: The MR is in no region, and the pages are mapped for its device until the result
+        // has killed the key.
+        let region = unsafe { mr.load(&pages.table, pages.pinned.address(), pages.pinned.len()) }?;
+        // INVARIANT: It has just been loaded.
+        Ok(Self {
+            mr,
+            pages: ManuallyDrop::new(pages),
+            region,
+        })
     }
 
     /// Its pages.
@@ -259,13 +314,8 @@ impl Region {
         self.pages.access.remote_bits() == 0 || !quirks.invalidation_leaves_copies_running
     }
 
-    #[inline]
-    pub(super) fn pd(&self) -> &Shared<ProtectionDomain> {
-        &self.mr.pd
-    }
-
-    pub(super) fn as_raw(&self) -> *mut bindings::ib_mr {
-        self.mr.raw
+    pub(super) fn mr(&self) -> &FastMr {
+        &self.mr
     }
 
     pub(super) fn access(&self) -> Access {
@@ -282,12 +332,22 @@ impl Region {
         // SAFETY: The device is done with the pages, and `this` is not used or dropped again.
         unsafe {
             ManuallyDrop::drop(&mut this.pages);
+            ptr::drop_in_place(&mut this.region);
             ptr::read(&this.mr)
         }
     }
 }
 
-impl Drop for Region {
+impl Deref for PageRegion {
+    type Target = Region;
+
+    #[inline]
+    fn deref(&self) -> &Region {
+        &self.region
+    }
+}
+
+impl Drop for PageRegion {
     fn drop(&mut self) {
         might_sleep();
         // SAFETY: The field is not used again.

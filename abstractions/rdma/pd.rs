@@ -5,17 +5,22 @@
 //! C header: `include/rdma/ib_verbs.h`
 
 use super::device::Device;
+#[cfg(CONFIG_INFINIBAND_RV_USER_MR)]
+use super::uverbs::BorrowedPd;
 use crate::abstractions::{bindings, shared::Shared};
 use kernel::{error::from_err_ptr, prelude::*, task::might_sleep};
 
-/// A kernel protection domain. Dropping sleeps.
+/// A protection domain for kernel verbs. Dropping sleeps.
 ///
 /// # Invariants
 ///
-/// `raw` is a domain on `device`. Every object in it holds a [`Shared`] reference to this value.
+/// `raw` is a domain on `device`, which is ours unless it is `borrowed`. Every object that is made
+/// through this value holds a [`Shared`] reference to it.
 pub(crate) struct ProtectionDomain {
     raw: *mut bindings::ib_pd,
     device: Device,
+    #[cfg(CONFIG_INFINIBAND_RV_USER_MR)]
+    borrowed: Option<BorrowedPd>,
 }
 
 // SAFETY: Verbs on a domain may be called from any thread, concurrently.
@@ -32,6 +37,19 @@ impl ProtectionDomain {
         Shared::new(Self {
             raw,
             device: device.clone(),
+            #[cfg(CONFIG_INFINIBAND_RV_USER_MR)]
+            borrowed: None,
+        })
+    }
+
+    /// Wraps the domain of a process.
+    #[cfg(CONFIG_INFINIBAND_RV_USER_MR)]
+    pub(super) fn borrowed(pd: BorrowedPd) -> Result<Shared<Self>> {
+        // INVARIANT: `pd` keeps it alive.
+        Shared::new(Self {
+            raw: pd.as_raw(),
+            device: pd.device().clone(),
+            borrowed: Some(pd),
         })
     }
 
@@ -48,7 +66,11 @@ impl ProtectionDomain {
 impl Drop for ProtectionDomain {
     fn drop(&mut self) {
         might_sleep();
-        // SAFETY: By the invariant it is valid and empty.
+        #[cfg(CONFIG_INFINIBAND_RV_USER_MR)]
+        if self.borrowed.is_some() {
+            return;
+        }
+        // SAFETY: By the invariant it is ours, and empty.
         unsafe { bindings::ib_dealloc_pd(self.raw) };
     }
 }

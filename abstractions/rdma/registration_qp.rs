@@ -7,7 +7,7 @@
 use super::{
     address::Address,
     cq::{RawCq, Status},
-    mr::{FastMr, MappedPages, Region},
+    mr::{Access, FastMr, MappedPages, PageRegion, Region},
     pd::ProtectionDomain,
     qp::{Depth, RawQp},
 };
@@ -20,7 +20,7 @@ use kernel::{
 };
 
 /// A device that is being reset completes nothing, and its removal waits for the caller.
-const REMOVAL_CHECK: Delta = Delta::from_millis(200);
+pub(super) const REMOVAL_CHECK: Delta = Delta::from_millis(200);
 
 /// A local operation usually ends within this, which is less than an interrupt and a wake-up cost.
 const POLLING: Delta = Delta::from_micros(10);
@@ -39,7 +39,7 @@ const POLLING: Delta = Delta::from_micros(10);
 /// use crate::abstractions::{
 ///     interval_tree::Interval,
 ///     rdma::{
-///         mr::{Access, FastMr, MappedPages, Region},
+///         mr::{Access, FastMr, MappedPages, PageRegion},
 ///         pd::ProtectionDomain,
 ///         registration_qp::RegistrationQp,
 ///     },
@@ -52,14 +52,14 @@ const POLLING: Delta = Delta::from_micros(10);
 ///     qp: &mut RegistrationQp,
 ///     pd: &Shared<ProtectionDomain>,
 ///     range: Interval,
-/// ) -> Result<Region> {
+/// ) -> Result<PageRegion> {
 ///     let pinned = PinnedPages::new(MemlockCharge::new(range).ok_or(ENOMEM)?, true)?;
 ///     let mr = FastMr::new(pd, pinned.ids().len().try_into()?)?;
 ///     qp.register(mr, MappedPages::new(pd.device(), pinned, Access::REMOTE_WRITE)?)
 /// }
 ///
 /// /// Dropping the region would end the access too, but would not leave an MR for the next.
-/// fn withdraw(qp: &mut RegistrationQp, region: Region) -> Option<FastMr> {
+/// fn withdraw(qp: &mut RegistrationQp, region: PageRegion) -> Option<FastMr> {
 ///     qp.invalidate(region)
 /// }
 /// ```
@@ -117,21 +117,36 @@ impl RegistrationQp {
     }
 
     /// Makes `pages` accessible through `mr`, under its next key.
-    pub(crate) fn register(&mut self, mr: FastMr, pages: MappedPages) -> Result<Region> {
-        let region = Region::prepare(mr, pages)?;
-        let request = bindings::ib_reg_wr {
-            wr: signalled(bindings::IB_WR_REG_MR),
-            mr: region.as_raw(),
-            key: region.remote_key(),
-            access: region.access().bits(),
-        };
-        // SAFETY: It is a whole `REG_MR` request for `region`, within the access it was pinned for.
-        unsafe { self.execute(ptr::from_ref(&request).cast(), &region) }?;
+    pub(crate) fn register(&mut self, mr: FastMr, pages: MappedPages) -> Result<PageRegion> {
+        let region = PageRegion::prepare(mr, pages)?;
+        // SAFETY: The region's MR has just been loaded, with pages that are pinned for that access.
+        unsafe { self.activate(region.mr(), &region, region.access()) }?;
         Ok(region)
     }
 
+    /// Makes the keys of `region` valid. They may be so even after an error.
+    ///
+    /// # Safety
+    ///
+    /// `region` must come from the last load of `mr`, whose memory must allow `access`.
+    pub(super) unsafe fn activate(
+        &mut self,
+        mr: &FastMr,
+        region: &Region,
+        access: Access,
+    ) -> Result {
+        let request = bindings::ib_reg_wr {
+            wr: signalled(bindings::IB_WR_REG_MR),
+            mr: mr.as_raw(),
+            key: region.remote_key(),
+            access: access.bits(),
+        };
+        // SAFETY: It is a whole `REG_MR` request for `region`.
+        unsafe { self.execute(ptr::from_ref(&request).cast(), region) }
+    }
+
     /// Kills the keys of `region` and unpins its pages. Returns its MR if that can be used again.
-    pub(crate) fn invalidate(&mut self, region: Region) -> Option<FastMr> {
+    pub(crate) fn invalidate(&mut self, region: PageRegion) -> Option<FastMr> {
         if !region.is_recyclable() {
             return None;
         }

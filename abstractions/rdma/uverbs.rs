@@ -9,8 +9,8 @@
 //!
 //! C headers: `include/rdma/uverbs_types.h`, `include/rdma/uverbs_std_types.h`
 
-use super::{device::Device, mr::Access};
-use crate::abstractions::bindings;
+use super::{device::Device, mr::Access, pd::ProtectionDomain};
+use crate::abstractions::{bindings, shared::Shared};
 use core::ptr::{self, NonNull};
 use kernel::{
     error::{from_err_ptr, to_result},
@@ -76,6 +76,25 @@ impl CommandFile {
     /// Whether the file has a domain with this handle.
     pub(crate) fn has_pd(&self, handle: u32) -> bool {
         self.lock_pd(handle).is_some()
+    }
+
+    /// Whether `handle` names `pd`.
+    pub(crate) fn is_pd(&self, handle: u32, pd: &ProtectionDomain) -> bool {
+        self.lock_pd(handle)
+            .is_some_and(|locked| locked.as_raw() == pd.as_raw())
+    }
+
+    /// The domain with this handle, for kernel verbs. `EBADF` if there is none.
+    ///
+    /// The process cannot free it for as long as the result exists.
+    pub(crate) fn borrow_pd(self, handle: u32) -> Result<Shared<ProtectionDomain>> {
+        let locked = self.lock_pd(handle).ok_or(EBADF)?;
+        let raw = locked.as_raw();
+        // SAFETY: The lock keeps the domain alive until it has counted its new user.
+        unsafe { bindings::pd_add_user(raw) };
+        drop(locked);
+        // INVARIANT: It has just been counted.
+        ProtectionDomain::borrowed(BorrowedPd { raw, file: self })
     }
 
     /// Finds a domain, and keeps the process from freeing it.
@@ -150,6 +169,33 @@ impl Drop for LockedPd<'_> {
     fn drop(&mut self) {
         // SAFETY: By the invariant the lock and the reference are ours.
         unsafe { bindings::uobj_put_read(self.object) };
+    }
+}
+
+/// Keeps a process from freeing one of its domains. Dropping never sleeps.
+///
+/// # Invariants
+///
+/// `raw` is a domain of `file`, which counts this value among its users.
+pub(super) struct BorrowedPd {
+    raw: *mut bindings::ib_pd,
+    file: CommandFile,
+}
+
+impl BorrowedPd {
+    pub(super) fn as_raw(&self) -> *mut bindings::ib_pd {
+        self.raw
+    }
+
+    pub(super) fn device(&self) -> &Device {
+        &self.file.device
+    }
+}
+
+impl Drop for BorrowedPd {
+    fn drop(&mut self) {
+        // SAFETY: By the invariant it is alive, and the count is ours.
+        unsafe { bindings::pd_remove_user(self.raw) };
     }
 }
 

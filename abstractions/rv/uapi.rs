@@ -44,6 +44,7 @@ inputs!(
     rv_conn_release_params,
     rv_dereg_params_in,
     rv_evict_params_in,
+    rv_gpu_mem_params_in,
     rv_mem_params_in,
     rv_post_batch_params,
     rv_post_write_params_in,

@@ -31,7 +31,7 @@ impl Entries {
         }
     }
 
-    fn invalidate_entry(&mut self, id: SlotId) {
+    pub(super) fn invalidate_entry(&mut self, id: SlotId) {
         let Some((_, entry)) = self.table.get(id) else {
             return;
         };
@@ -121,6 +121,6 @@ impl Entries {
 
     /// Takes a user reference on an entry that has had the right pages during the caller's call.
     pub(crate) fn hit_confirmed(&mut self, entry: Unconfirmed, request: &MrParams) -> Option<Keys> {
-        self.hit_on(self.slot_of(entry)?, request)
+        self.hit_on(self.slot_of(entry)?, request.range)
     }
 }

@@ -14,6 +14,8 @@ use kernel::prelude::*;
 
 /// The most entries in one cache.
 const MAX_ENTRIES: u32 = 1 << 18;
+/// The most mappings among them. Small ones could otherwise use up the owner's `vm.max_map_count`.
+const MAX_MAPPINGS: u32 = 1 << 10;
 
 /// An entry that has left the table. Whoever has it releases its MR, and then says so.
 pub(crate) struct Victim {
@@ -69,7 +71,7 @@ impl Entries {
     }
 
     /// Takes an entry without references out of use.
-    fn retire(&mut self, id: SlotId) -> Option<()> {
+    fn retire(&mut self, id: SlotId, is_evicted: bool) -> Option<()> {
         let (_, entry) = self.table.get(id)?;
         let (state, range, older, newer) = (entry.state, entry.range, entry.older, entry.newer);
         if state != EntryState::Invalidated {
@@ -78,13 +80,14 @@ impl Entries {
         self.counters.count -= 1;
         self.counters.cache_size -= range.len() as u64;
         self.leaving.add(range);
+        self.retire_mapping(id, is_evicted);
         Some(())
     }
 
     /// Leaves an entry without references for the background to release.
     #[cold]
     pub(super) fn mark_dead(&mut self, id: SlotId) {
-        self.retire(id);
+        self.retire(id, false);
         self.set_state(id, EntryState::Dead);
         self.has_new_work = true;
     }
@@ -117,19 +120,28 @@ impl Entries {
     /// The entry that has been idle longest, without counting it as evicted.
     pub(crate) fn take_oldest(&mut self) -> Option<Victim> {
         let id = self.oldest_idle?;
-        self.retire(id)?;
+        self.retire(id, false)?;
         self.begin_release(id)
     }
 
+    /// An idle entry whose memory has been replaced, for a caller that releases it at once.
+    pub(super) fn remove_idle(&mut self, id: SlotId) -> Option<Victim> {
+        self.retire(id, false)?;
+        self.counters.remove += 1;
+        let victim = self.begin_release(id)?;
+        trace::cache_invalidate(self.file, victim.range);
+        Some(victim)
+    }
+
     fn evict(&mut self, id: SlotId) -> Option<Victim> {
-        self.retire(id)?;
+        self.retire(id, true)?;
         self.counters.evict += 1;
         let victim = self.begin_release(id)?;
         trace::cache_evict(self.file, victim.range);
         Some(victim)
     }
 
-    fn is_idle(&self, id: &SlotId) -> bool {
+    pub(super) fn is_idle(&self, id: &SlotId) -> bool {
         self.table
             .get(*id)
             .is_some_and(|(_, entry)| entry.is_idle())
@@ -160,9 +172,32 @@ impl Entries {
         self.evict(self.oldest_idle?)
     }
 
-    /// The same, unless an idle entry is at hand that has probably lost its pages.
-    pub(crate) fn evict_for_room(&mut self) -> Option<Victim> {
+    /// Evicts an idle entry that has probably lost its pages if one is at hand, and else `other`.
+    fn evict_changed_or(&mut self, other: Option<SlotId>) -> Option<Victim> {
         let changed = self.trees.changed.overlapping(Interval::ALL).next();
-        self.evict(changed.filter(|id| self.is_idle(id)).or(self.oldest_idle)?)
+        self.evict(changed.filter(|id| self.is_idle(id)).or(other)?)
+    }
+
+    /// Evicts the idle entry that is least likely to give another hit.
+    pub(crate) fn evict_for_room(&mut self) -> Option<Victim> {
+        self.evict_changed_or(self.oldest_idle)
+    }
+
+    /// The mapping, or else the MR, that has been idle longest.
+    fn oldest_of_kind(&self, is_mapping: bool) -> Option<SlotId> {
+        let entry = |id| self.table.get(id).map(|(_, entry)| entry);
+        let mut idle = core::iter::successors(self.oldest_idle, |id| entry(*id)?.newer);
+        idle.find(|id| entry(*id).is_some_and(|e| e.mr.as_mapping().is_some() == is_mapping))
+    }
+
+    /// Like [`Self::evict_for_room`], among the MRs. Mappings count against no shared limit.
+    pub(crate) fn evict_mr(&mut self) -> Option<Victim> {
+        self.evict_changed_or(self.oldest_of_kind(false))
+    }
+
+    /// Evicts the oldest mapping if there may be no more.
+    pub(crate) fn evict_for_mapping(&mut self) -> Option<Victim> {
+        let is_full = self.gpu.mappings.count >= MAX_MAPPINGS;
+        self.evict(is_full.then(|| self.oldest_of_kind(true))??)
     }
 }

@@ -1,0 +1,257 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Giving memory keys: in the job's PD or the process's own, and from pages or a dma-buf.
+
+use super::{
+    gpu::Import,
+    mr::{Kind, Mr},
+    pool::Pool,
+    reclaim::{Limit, Reclaimer, Refusal},
+};
+use crate::abstractions::{
+    interval_tree::Interval,
+    rdma::{
+        address::Address,
+        device::Device,
+        dma_buf_mr::{DmaBufPages, DmaBufRegion},
+        mr::{Access, MappedPages},
+    },
+    rv::uapi::{IBV_ACCESS_IS_GPU_ADDR, IBV_ACCESS_KERNEL},
+    shared::Shared,
+    user_pages::{MemlockCharge, PinnedPages},
+};
+use kernel::{page::PAGE_SIZE, prelude::*};
+#[cfg(CONFIG_INFINIBAND_RV_USER_MR)]
+use {
+    super::user::{UserPd, UserQp},
+    crate::abstractions::{rdma::mr::FastMr, user_pages::Memlock},
+};
+
+/// What a cache registers memory with.
+pub(crate) struct Backend {
+    pub(super) device: Device,
+    pool: Option<Shared<Pool>>,
+    most_pooled_pages: u32,
+    #[cfg_attr(not(CONFIG_INFINIBAND_RV_USER_MR), expect(dead_code))]
+    address: Option<Address>,
+    /// Made for the first user MR of GPU memory.
+    #[cfg(CONFIG_INFINIBAND_RV_USER_MR)]
+    user_qp: Option<UserQp>,
+}
+
+/// A registration that a process has asked for.
+pub(crate) struct MrParams {
+    /// Whole pages.
+    pub(crate) range: Interval,
+    /// Verbs access bits, `IBV_ACCESS_KERNEL` and `IBV_ACCESS_IS_GPU_ADDR`.
+    pub(crate) access: u32,
+    #[cfg(CONFIG_INFINIBAND_RV_USER_MR)]
+    pub(crate) user_pd: UserPd,
+}
+
+impl MrParams {
+    /// Whether it is for the process's own PD. The driver pins host memory for that itself.
+    pub(super) fn is_user_mr(&self) -> bool {
+        cfg!(CONFIG_INFINIBAND_RV_USER_MR) && self.access & IBV_ACCESS_KERNEL == 0
+    }
+
+    pub(super) fn verbs_access(&self) -> Result<Access> {
+        Access::new(self.access & !(IBV_ACCESS_KERNEL | IBV_ACCESS_IS_GPU_ADDR))
+    }
+
+    /// Reads all that the registration needs of the process's memory, and pins its pages. That can
+    /// take for ever, so the caller must not be keeping a device.
+    pub(super) fn pin(&self, reclaimer: Reclaimer<'_>) -> Result<PinnedPages> {
+        #[cfg(CONFIG_INFINIBAND_RV_USER_MR)]
+        if self.is_user_mr() {
+            self.user_pd.input.check()?;
+        }
+        let refusal = || Refusal::Full(Limit::Memlock(self.range.len()));
+        let charge = reclaimer.retry(|| MemlockCharge::new(self.range).ok_or_else(refusal))?;
+        PinnedPages::new(charge, self.verbs_access()?.is_writable()).map_err(memory_error)
+    }
+}
+
+/// The few errors that REG_MEM has for memory that it cannot register.
+fn memory_error(error: Error) -> Error {
+    match error {
+        ENOMEM | ENXIO => error,
+        _ => EFAULT,
+    }
+}
+
+/// What it means that the driver would not make an MR.
+fn refusal(device: &Device, error: Error) -> Refusal {
+    if device.is_exhaustion(error) {
+        Refusal::Full(Limit::Device)
+    } else {
+        Refusal::Failed(error)
+    }
+}
+
+impl Backend {
+    /// A USER-mode file has no `pool`, which keeps MRs of up to `most_pooled_pages`. Only user MRs of
+    /// GPU memory need an `address`.
+    pub(crate) fn new(
+        device: &Device,
+        pool: Option<Shared<Pool>>,
+        most_pooled_pages: u32,
+        address: Option<Address>,
+    ) -> Self {
+        Self {
+            device: device.clone(),
+            pool,
+            most_pooled_pages,
+            address,
+            #[cfg(CONFIG_INFINIBAND_RV_USER_MR)]
+            user_qp: None,
+        }
+    }
+
+    fn pool(&self) -> Result<&Shared<Pool>> {
+        self.pool.as_ref().ok_or(EINVAL)
+    }
+
+    /// Refuses an access or a size that could never be registered.
+    pub(super) fn check(&self, request: &MrParams) -> Result {
+        request.verbs_access()?;
+        if !request.is_user_mr() {
+            self.pool()?;
+        } else if request.access & IBV_ACCESS_IS_GPU_ADDR == 0 {
+            return Ok(());
+        }
+        let most = self.device.limits().fast_reg_pages as usize;
+        if request.range.len() / PAGE_SIZE > most {
+            return Err(EINVAL);
+        }
+        Ok(())
+    }
+
+    /// Refuses a user MR that names no PD.
+    #[cfg_attr(not(CONFIG_INFINIBAND_RV_USER_MR), expect(unused_variables))]
+    pub(super) fn check_pd(&self, request: &MrParams) -> Result {
+        #[cfg(CONFIG_INFINIBAND_RV_USER_MR)]
+        if request.is_user_mr() {
+            return request.user_pd.check(&self.device);
+        }
+        Ok(())
+    }
+
+    /// Gives pinned pages their keys.
+    pub(super) fn register(
+        &self,
+        pages: PinnedPages,
+        request: &MrParams,
+        reclaimer: Reclaimer<'_>,
+    ) -> Result<Shared<Mr>> {
+        let charge = reclaimer.charge_object(&self.device)?;
+        let (local_key, remote_key, kind) = match request {
+            #[cfg(CONFIG_INFINIBAND_RV_USER_MR)]
+            _ if request.is_user_mr() => self.register_in_user_pd(pages, request, reclaimer)?,
+            _ => self.register_in_pool(pages, request, reclaimer)?,
+        };
+        Shared::new(Mr {
+            local_key,
+            remote_key,
+            allocation: 0,
+            kind,
+            _charge: Some(charge),
+        })
+    }
+
+    /// Gives pages of an allocation their keys.
+    pub(super) fn register_dma_buf(
+        &mut self,
+        pages: DmaBufPages<Import>,
+        request: &MrParams,
+        allocation: u64,
+        reclaimer: Reclaimer<'_>,
+    ) -> Result<Shared<Mr>> {
+        let (device, address) = (&self.device, request.range.start);
+        let count = (request.range.len() / PAGE_SIZE).try_into()?;
+        let charge = reclaimer.charge_object(device)?;
+        let region = match request {
+            #[cfg(CONFIG_INFINIBAND_RV_USER_MR)]
+            _ if request.is_user_mr() => {
+                let own = self.address.as_ref().ok_or(EINVAL)?;
+                let (qp, pd) = UserQp::get(&mut self.user_qp, &request.user_pd, own, reclaimer)?;
+                let new = || FastMr::new(pd, count).map_err(|error| refusal(device, error));
+                DmaBufRegion::new(qp, reclaimer.retry(new)?, pages, address)?
+            }
+            _ => {
+                let pool = self.pool()?;
+                let get = || pool.get(count).map_err(|error| refusal(device, error));
+                pool.register_dma_buf(reclaimer.retry(get)?, pages, address)?
+            }
+        };
+        Shared::new(Mr {
+            local_key: region.local_key(),
+            remote_key: region.remote_key(),
+            allocation,
+            kind: Kind::DmaBuf {
+                region,
+                is_user_mr: request.is_user_mr(),
+            },
+            _charge: Some(charge),
+        })
+    }
+
+    fn register_in_pool(
+        &self,
+        pages: PinnedPages,
+        request: &MrParams,
+        reclaimer: Reclaimer<'_>,
+    ) -> Result<(u32, u32, Kind)> {
+        let (pool, count) = (self.pool()?, pages.ids().len().try_into()?);
+        // No lane takes atomics, and mlx5 may refuse the right with a warning.
+        let access = request.verbs_access()?.without_atomics();
+        let register = || {
+            let pages = MappedPages::new(&self.device, pages, access)?;
+            let mr = reclaimer.retry(|| {
+                pool.get(count)
+                    .map_err(|error| refusal(&self.device, error))
+            })?;
+            pool.register(mr, pages)
+        };
+        let region = register().map_err(memory_error)?;
+        let (local_key, remote_key) = (region.local_key(), region.remote_key());
+        let kind = Kind::Kernel {
+            region,
+            pool: pool.clone(),
+            most_pooled_pages: self.most_pooled_pages,
+        };
+        Ok((local_key, remote_key, kind))
+    }
+
+    /// The driver pins the range again. It takes no page fault unless `pages` have been replaced.
+    #[cfg(CONFIG_INFINIBAND_RV_USER_MR)]
+    fn register_in_user_pd(
+        &self,
+        mut pages: PinnedPages,
+        request: &MrParams,
+        reclaimer: Reclaimer<'_>,
+    ) -> Result<(u32, u32, Kind)> {
+        let (range, access) = (request.range, request.verbs_access()?);
+        pages.uncharge();
+        let region = reclaimer.retry(|| {
+            let file = request.user_pd.open(&self.device)?;
+            let region = request.user_pd.register(file, range, access);
+            region.map_err(|error| match Memlock::current() {
+                // The process has freed the PD since it was checked.
+                _ if error == EBADF => Refusal::Failed(EINVAL),
+                // Another thread has taken the room since it was given back.
+                Some(memlock) if error == ENOMEM && memlock.excess(range.len()) != 0 => {
+                    Refusal::Full(Limit::Memlock(range.len()))
+                }
+                _ => refusal(&self.device, error),
+            })
+        })?;
+        // Pages that are there before and after are the ones that the driver has.
+        let pages = match pages.are_mapped() {
+            true => pages.unpin(),
+            false => KVVec::new(),
+        };
+        let (local_key, remote_key) = (region.local_key(), region.remote_key());
+        Ok((local_key, remote_key, Kind::User { region, pages }))
+    }
+}
