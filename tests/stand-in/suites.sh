@@ -9,7 +9,8 @@ selftests_on() {
 
 # The stand-in group adds devices of each profile by itself.
 test_stand_in_debug() {
-	selftests_on irdma --group basic,stand-in --times irdma. mlx5. nic. infiniband. hfi1 dead_keys.
+	selftests_on irdma --group basic,disruptive,stand-in --times irdma. mlx5. nic. infiniband. hfi1 \
+		dead_keys. gpu_mrs.data gpu_mrs.user_mr gpu_exporter.mrs gpu_exporter.revocation_kills
 }
 
 # Those of SLOW_ON_DEBUG in which a device goes under traffic, and that need no Ethernet.

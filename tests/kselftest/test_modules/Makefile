@@ -1,6 +1,6 @@
 # SPDX-License-Identifier: GPL-2.0
 
-obj-m := rv_fatal_event.o rv_stall_change.o
+obj-m := rv_exporter.o rv_fatal_event.o rv_stall_change.o
 
 ifeq ($(KERNELRELEASE),)
 KDIR ?= /lib/modules/$(shell uname -r)/build

@@ -22,6 +22,10 @@ mod dead_keys;
 mod examples;
 mod extremes;
 mod fuzz;
+mod gpu_attach;
+mod gpu_exporter;
+mod gpu_mappings;
+mod gpu_mrs;
 mod in_flight;
 mod infiniband;
 mod invalidation;
@@ -73,6 +77,10 @@ pub const SUITES: &[Suite] = &[
     ("examples", examples::TESTS),
     ("extremes", extremes::TESTS),
     ("fuzz", fuzz::TESTS),
+    ("gpu_attach", gpu_attach::TESTS),
+    ("gpu_exporter", gpu_exporter::TESTS),
+    ("gpu_mappings", gpu_mappings::TESTS),
+    ("gpu_mrs", gpu_mrs::TESTS),
     ("in_flight", in_flight::TESTS),
     ("infiniband", infiniband::TESTS),
     ("invalidation", invalidation::tests::<KernelMrs>()),

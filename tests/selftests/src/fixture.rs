@@ -6,8 +6,10 @@
 
 pub mod calls;
 pub mod cgroup;
+pub mod exporter;
 pub mod fabric;
 pub mod filter;
+pub mod gpu;
 mod host;
 pub mod mapping;
 pub mod mock_peer;

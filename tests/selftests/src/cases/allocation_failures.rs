@@ -8,7 +8,9 @@ use super::prelude::*;
 use crate::fixture::{
     fabric::{Cache, Fabric, KernelMrs},
     filter::Filter,
+    gpu::{Allocation, attach_gpu, gpu_stats, open_gpu},
     system::{Footprint, KernelLog, Setting, pinned_bytes},
+    user_mrs::new_pd,
 };
 use rv::Errno;
 use std::{
@@ -22,6 +24,10 @@ pub const TESTS: &[Test] = tests![
     in_attach.group(Group::Debug),
     in_mmap.group(Group::Debug),
     in_kernel_registration.group(Group::Debug),
+    in_gpu_attach.group(Group::Debug),
+    in_gpu_registration.group(Group::Debug),
+    in_gpu_user_registration.group(Group::Debug),
+    in_gpu_mapping.group(Group::Debug),
     in_create.group(Group::Debug),
     in_connect.group(Group::Debug),
     in_a_post_that_waits.group(Group::Debug),
@@ -191,6 +197,50 @@ fn in_a_post_that_waits(env: &Env) {
             assert_fields!(server.expect_sent(), wr_id: id);
         }
         assert_fields!(server.conn_stats(), post_write: 48);
+    });
+}
+
+fn in_gpu_attach(env: &Env) {
+    let allocation = Allocation::udmabuf(1);
+    for_each_fault(|injector| {
+        let (file, mut params) = (open_gpu(), attach_params(env));
+        params.rdma_mode = RV_RDMA_MODE_USER as u8;
+        injector.call(|| file.attach_gpu(params));
+        allocation.map(&file);
+    });
+}
+
+/// Each round is the first miss of a file in `mode`, which `call` makes.
+fn in_gpu_miss(env: &Env, mode: u32, call: impl Fn(&raw::File, &Allocation, &mut Injector)) {
+    let allocation = Allocation::udmabuf(2);
+    for_each_fault(|injector| {
+        let file = attach_gpu(&env.ports[0], &small_job(env), mode, 0);
+        call(&file, &allocation, injector);
+        // The call that failed has left no reference behind.
+        assert_fields!(gpu_stats(&file), count: 1, inuse: 0);
+        file.gpu_evict_amount(0, 1).unwrap();
+        assert_eq!(allocation.other_references(), 0);
+    });
+}
+
+fn in_gpu_registration(env: &Env) {
+    in_gpu_miss(env, RV_RDMA_MODE_KERNEL, |file, allocation, injector| {
+        let mr = injector.call(|| allocation.register(file));
+        file.dereg_mem(mr.dereg_params()).unwrap();
+    });
+}
+
+fn in_gpu_user_registration(env: &Env) {
+    in_gpu_miss(env, RV_RDMA_MODE_USER, |file, allocation, injector| {
+        let pd = new_pd(&env.ports[0]);
+        let mr = injector.call(|| reg_mem(file, allocation.user_mr(&pd)));
+        file.dereg_mem(mr.dereg_params()).unwrap();
+    });
+}
+
+fn in_gpu_mapping(env: &Env) {
+    in_gpu_miss(env, RV_RDMA_MODE_GPU_ONLY, |file, allocation, injector| {
+        injector.call(|| file.gpu_pin_mmap(allocation.mapping()));
     });
 }
 

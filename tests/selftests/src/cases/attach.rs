@@ -95,7 +95,7 @@ fn refuses_bad_arguments(env: &Env) {
         |p| p.dev_name.fill(b'x' as _),
         |p| p.rdma_mode = 2,
         |p| p.rdma_mode = 0x22,
-        |p| p.rdma_mode = 0x41,
+        |p| p.rdma_mode = 0x11,
         |p| p.rdma_mode = 0x81,
         |p| p.port_num = 0,
         |p| p.num_conn = 17,

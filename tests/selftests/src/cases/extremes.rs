@@ -42,6 +42,7 @@ impl Setup {
             handle: client.conn.handle,
             mr: client.mr,
             user_pd: (0, 0),
+            gpu: None,
             target: server.inbox().slice(0..8).unwrap(),
             scratch: &self.scratch,
         }

@@ -95,7 +95,7 @@ fn whole(pd: &ProtectionDomain, buffer: &Buffer) -> rv_mem_params_in {
 
 /// Gives the PD back if it is busy. It must have no clones.
 #[track_caller]
-fn try_dealloc(pd: ProtectionDomain) -> Result<(), ProtectionDomain> {
+pub fn try_dealloc(pd: ProtectionDomain) -> Result<(), ProtectionDomain> {
     // SAFETY: The PD lives, and is forgotten if this frees it.
     let status = unsafe { ibv_dealloc_pd(pd.as_ptr()) };
     if status != 0 {

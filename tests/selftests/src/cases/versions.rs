@@ -264,15 +264,12 @@ fn capability_and_query_agree(env: &Env) {
     for file in [&raw::File::open().unwrap(), &attached.file] {
         let new = capability(1, 6).succeed(file, 16);
         let old = Argument::new(QUERY_R2).succeed(file, 64);
-        assert_eq!(new.get(4, 4), u32::from_le_bytes([JUNK; 4]).into());
-        assert_eq!(old.get(4, 4), 0);
         assert!((16..64).all(|offset| old.get(offset, 1) == 0));
-        assert_eq!(old.get(0, 4), new.get(0, 4));
+        assert_eq!(old.get(0, 8), new.get(0, 8));
         assert_eq!(old.get(8, 8), new.get(8, 8));
 
         let bits = new.get(8, 8);
         assert_eq!(bits & 0xffff_fffe, 2, "EVICT, and at most USER_MR");
-        assert_eq!(bits >> 61, 0, "the bits of GPU builds");
     }
 }
 
@@ -420,12 +417,12 @@ fn unwritable_arguments(env: &Env) {
 
 fn unknown_commands(env: &Env) {
     let rank = Rank::attach(&env.ports[0], &env.new_job());
-    let gpu_only = [0xc020_1bf5, 0xc018_1bf5, 0x81b0_1bef];
+    let need_a_gpu_cache = [0xc020_1bf5, 0xc018_1bf5, 0x81b0_1bef];
     let other_size = GET_CACHE_STATS + (8 << 16);
     let other_type = GET_CACHE_STATS ^ 0x100;
     let other_direction = GET_CACHE_STATS | (1 << 30);
     let near_misses = [other_size, other_type, other_direction, 0];
-    for command in gpu_only.into_iter().chain(near_misses) {
+    for command in need_a_gpu_cache.into_iter().chain(near_misses) {
         let result = Argument::new(command).call(&rank.file, 0);
         assert_errno!(result, EINVAL, "{command:#x}");
     }

@@ -6,7 +6,9 @@ use super::state::{ARENA_PAGES, FILES, Member, State};
 use crate::{
     cases::prelude::*,
     fixture::{
-        calls::{COMMANDS, Call, CallInputs, ERRORS, Field, argument_size, isolated_pages},
+        calls::{
+            COMMANDS, Call, CallInputs, ERRORS, Field, GPU_COMMANDS, argument_size, isolated_pages,
+        },
         fabric::REMOTE_WRITE,
         mapping::{Mapping, READ_WRITE},
     },
@@ -61,7 +63,11 @@ impl<'a> Caller<'a> {
             50..65 => self.call(member, RV_IOCTL_POST_BATCH, 20),
             65..85 => self.call(member, RV_IOCTL_REG_MEM, 20),
             85..95 => self.call(member, RV_IOCTL_DEREG_MEM, 20),
-            95..145 => match self.rng.choice(COMMANDS).unwrap() {
+            95..103 => {
+                let command = self.rng.choice(GPU_COMMANDS).unwrap();
+                self.call(member, command, 30);
+            }
+            103..145 => match self.rng.choice(COMMANDS).unwrap() {
                 RV_IOCTL_CONN_RELEASE => self.call(member, RV_IOCTL_CONN_RELEASE, 90),
                 command => self.call(member, command, 60),
             },
@@ -129,7 +135,9 @@ impl<'a> Caller<'a> {
 
     /// Mostly one that writes can use, so that lanes are not always recovering.
     fn recent_mr(&mut self, mrs: &[Mr]) -> Option<Mr> {
-        let usable = mrs.iter().rposition(|mr| mr.access == WRITABLE);
+        let usable = mrs
+            .iter()
+            .rposition(|mr| mr.access & !IBV_ACCESS_IS_GPU_ADDR == WRITABLE);
         let end = usable
             .filter(|_| self.rng.u8(..16) != 0)
             .map_or(mrs.len(), |at| at + 1);
@@ -145,8 +153,12 @@ impl<'a> Caller<'a> {
             2 => REMOTE_WRITE,
             _ => WRITABLE,
         };
+        let (base, access) = match self.state.gpu.first() {
+            Some(gpu) if self.rng.u8(..3) == 0 => (gpu.base, access | IBV_ACCESS_IS_GPU_ADDR),
+            _ => (self.state.arena.addr, access),
+        };
         let input = rv_mem_params_in {
-            addr: self.state.arena.addr + offset,
+            addr: base + offset,
             length: self.rng.u64(1..=most),
             access,
             ..Default::default()
@@ -179,6 +191,7 @@ impl<'a> Caller<'a> {
             handle: handle.unwrap_or(1),
             mr: mr.filter(|_| reuses_range).unwrap_or(fresh),
             user_pd: (state.pd.context().command_fd() as u32, state.pd.handle()),
+            gpu: state.gpu.get(usize::from(self.rng.u8(..8) == 0)),
             target,
             scratch: &self.scratch,
         };
@@ -265,7 +278,10 @@ impl<'a> Caller<'a> {
                 let mr = Mr::new(&input.view(), &output.view());
                 assert_eq!(mr.iova, mr.addr);
                 known.mrs.push(mr);
+                let is_gpu = mr.access & IBV_ACCESS_IS_GPU_ADDR != 0;
+                self.state.tally.count("GPU MRs", is_gpu.into());
             }
+            RV_IOCTL_GPU_PIN_MMAP => self.state.tally.count("GPU mappings", 1),
             RV_IOCTL_CONN_CREATE => known.handles.push(output.view::<Conn>().handle),
             RV_IOCTL_CONN_CONNECT => {
                 let life_time = input
@@ -282,9 +298,14 @@ impl<'a> Caller<'a> {
         }
     }
 
+    fn any_command(&mut self) -> u32 {
+        let all = [COMMANDS.as_slice(), &GPU_COMMANDS].concat();
+        self.rng.choice(all).unwrap()
+    }
+
     /// A call whose argument is read-only, or runs off the end of its page.
     fn misplace_argument(&mut self, member: &Member) {
-        let command = self.rng.choice(COMMANDS).unwrap();
+        let command = self.any_command();
         let (call, size) = (self.valid_call(member, command), argument_size(command));
         let present = if self.rng.bool() {
             size
@@ -306,8 +327,8 @@ impl<'a> Caller<'a> {
             .rng
             .choice(Vec::from_iter((0..8).chain(16..32)))
             .unwrap();
-        let command = self.rng.choice(COMMANDS).unwrap() ^ (1 << bit);
-        if !COMMANDS.contains(&command) {
+        let command = self.any_command() ^ (1 << bit);
+        if !COMMANDS.contains(&command) && !GPU_COMMANDS.contains(&command) {
             // SAFETY: The scratch pages hold no Rust value.
             let result = unsafe { member.file.ioctl(command, self.scratch.at(0)) };
             assert_errno!(result, EINVAL, "{command:#x}");

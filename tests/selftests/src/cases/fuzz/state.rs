@@ -4,7 +4,7 @@
 
 use crate::{
     cases::prelude::*,
-    fixture::{calls::isolated_pages, mapping::Mapping},
+    fixture::{calls::isolated_pages, gpu::Allocation, mapping::Mapping},
 };
 use fastrand::Rng;
 use rv::Port;
@@ -108,8 +108,10 @@ pub struct State<'a> {
     pub files: [Mutex<Arc<Member>>; FILES],
     pub ports: &'a [Port; 2],
     pub config: Config,
-    /// The only memory that is registered.
+    /// The only memory of the process that is registered.
     pub arena: Mapping,
+    /// None, or allocations of the arena's size that have one address.
+    pub gpu: &'a [Allocation],
     pub pd: verbs::ProtectionDomain,
     pub tally: &'a Tally,
     /// Some lane has been told to wait long for acknowledgements.
@@ -117,7 +119,12 @@ pub struct State<'a> {
 }
 
 impl<'a> State<'a> {
-    pub fn new(ports: &'a [Port; 2], tally: &'a Tally, rng: &mut Rng) -> Self {
+    pub fn new(
+        ports: &'a [Port; 2],
+        gpu: &'a [Allocation],
+        tally: &'a Tally,
+        rng: &mut Rng,
+    ) -> Self {
         let config = Config {
             lanes: rng.u8(1..=3),
             index_bits: rng.choice([1, 9, 12]).unwrap(),
@@ -132,6 +139,7 @@ impl<'a> State<'a> {
         Self {
             files: std::array::from_fn(|_| Mutex::new(Member::open())),
             ports,
+            gpu,
             config,
             arena: isolated_pages(0, ARENA_PAGES),
             pd: verbs::Context::open(&ports[0].device)
@@ -163,6 +171,12 @@ impl<'a> State<'a> {
                 && cache.cache_size <= u64::from(cache.limit_cache_size) * MIB
                 && cache.miss == cache.evict + cache.remove + u64::from(cache.count);
             assert!(adds_up, "{cache:?}");
+            let gpu = member.file.gpu_cache_stats().unwrap_or_default();
+            let adds_up = gpu.inuse <= gpu.count_reg
+                && gpu.cache_size <= u64::from(gpu.limit_cache_size) * MIB
+                && gpu.miss_reg == gpu.evict_reg + gpu.remove_reg + u64::from(gpu.count_reg)
+                && gpu.miss_mmap == gpu.evict_mmap + gpu.remove_mmap + u64::from(gpu.count_mmap);
+            assert!(adds_up, "{gpu:?}");
             let lanes = member.file.conn_stats(0, None).unwrap_or_default();
             self.tally
                 .count("recoveries seen", lanes.conn_recovery.into());
