@@ -71,6 +71,8 @@ download_source() {
 	apt-get source --download-only "linux=$version"
 	dpkg-source --no-copy --extract linux_*.dsc source
 	rm linux_*
+	[[ -e source/drivers/infiniband/sw/rxe/rxe_ns.c ]] ||
+		patch --directory=source --strip=1 --input="$CHECKOUT/tests/stand-in/rxe-namespaces.patch"
 	echo "$version" >version
 }
 
@@ -106,20 +108,26 @@ small_config() {
 		without_comments - "$CHECKOUT/scripts/small-kernel.config"
 }
 
-build_headers_kernel() {
+# prepare_small_kernel DIR [MAKE ARGUMENT...]
+prepare_small_kernel() {
 	local dir=$1
 	local make=(make -C "$PACKAGES/source" O="$dir/build" -j"$(nproc)")
 	small_config >"$dir/fragment"
 	"${make[@]}" KCONFIG_ALLCONFIG="$dir/fragment" allnoconfig
 	check_config "$CHECKOUT/scripts/small-kernel.config" "$dir"
-	"${make[@]}" modules_prepare
+	"${make[@]}" "${@:2}" modules_prepare
 	cp "$dir/build/include/config/kernel.release" "$dir/release"
+}
+
+# Its own code never runs, so it is not worth optimising.
+build_headers_kernel() {
+	prepare_small_kernel "$1" KRUSTFLAGS=-Copt-level=0
 }
 
 build_small_kernel() {
 	local dir=$1
 	local make=(make -C "$dir/build" -j"$(nproc)")
-	build_headers_kernel "$dir"
+	prepare_small_kernel "$dir"
 	"${make[@]}" vmlinux modules
 	"${make[@]}" INSTALL_MOD_PATH="$dir" modules_install
 	ln -s build/vmlinux "$dir/vmlinux"

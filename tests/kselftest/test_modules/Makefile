@@ -7,4 +7,6 @@ KDIR ?= /lib/modules/$(shell uname -r)/build
 
 modules clean:
 	$(if $(wildcard $(KDIR)),$(MAKE) -C $(KDIR) M=$(CURDIR) $@,@echo "no $(KDIR): set KDIR for the test modules")
+else
+include $(src)/../../../compat/test_modules.mk
 endif

@@ -410,8 +410,9 @@ fn uverbs_is_loaded_first(env: &Env) {
     env.require(RV_CAP_USER_MR);
     let _module = Reloaded::with("");
     let register = || Setup::new(env).register(|_| ());
-    // Built in, it cannot come second.
-    if Path::new("/sys/module/ib_uverbs/initstate").exists() {
+    // It cannot come second if it is built in, or if rv links to it, as on older kernels.
+    let exists = |name| Path::new("/sys/module/ib_uverbs").join(name).exists();
+    if exists("initstate") && !exists("holders/rv") {
         let mut log = KernelLog::follow();
         let unload = || wait_until("ib_uverbs to unload", || try_run("rmmod ib_uverbs").is_ok());
         unload();
