@@ -49,6 +49,12 @@ pub mod prelude {
         unsafe { core::mem::transmute(-(kernel::bindings::EOPNOTSUPP as i32)) };
 }
 
+pub mod rbtree {
+    #[cfg(not(has_rbtree_cursor_mut))]
+    pub use crate::rbtree_cursors::Cursors as _;
+    pub use kernel::rbtree::*;
+}
+
 pub mod sync {
     #[cfg(not(has_set_once))]
     pub use crate::set_once::SetOnce;

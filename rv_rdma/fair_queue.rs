@@ -6,11 +6,7 @@
 //! from the finish of the item that left last. The lowest finish leaves first. An empty queue has
 //! no memory of its own, and nothing here sleeps but [`Spare::new`].
 
-use kernel::{
-    alloc::Flags,
-    error::Result,
-    rbtree::{RBTree, RBTreeNodeReservation},
-};
+use kernel::{alloc::Flags, error::Result, rbtree::*};
 
 /// The finish, and a serial number that keeps equal ones in their order of arrival.
 type Position = (u64, u64);

@@ -25,6 +25,9 @@ pub(crate) struct UserMapping {
     is_disowned: AtomicFlag,
 }
 
+// It only points at the address space.
+impl Unpin for UserMapping {}
+
 impl UserMapping {
     /// Maps `len` bytes. `EACCES` if the buffer is read-only; other errors may be the exporter's.
     pub(crate) fn new(buffer: &DmaBuf, len: usize) -> Result<Self> {

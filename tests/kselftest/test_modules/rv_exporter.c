@@ -10,11 +10,6 @@
 #include <linux/miscdevice.h>
 #include <linux/mm.h>
 #include <linux/module.h>
-#include <linux/version.h>
-
-#if LINUX_VERSION_CODE < KERNEL_VERSION(7, 1, 0)
-#define dma_buf_invalidate_mappings dma_buf_move_notify
-#endif
 
 /* EXPORT takes a number of pages and returns a descriptor. The others take that. */
 #define EXPORT		_IO('x', 0)
