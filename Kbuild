@@ -13,6 +13,11 @@ endif
 obj-$(CONFIG_INFINIBAND_RV) += rv.o
 rv-y := rv_main.o abstractions/helpers.o abstractions/rv/trace.o
 
+# A package gives its own, which may have a site's suffix.
+RV_VERSION := 0.1.1
+rv-y += abstractions/rv/version.o
+CFLAGS_abstractions/rv/version.o := -DRV_VERSION='"$(RV_VERSION)"'
+
 ccflags-y += -I$(src)/include/uapi
 CFLAGS_abstractions/rv/trace.o := -I$(src)/abstractions/rv
 

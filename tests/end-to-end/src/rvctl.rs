@@ -27,6 +27,7 @@ pub const CASES: &[&str] = &[
     "refusals",
     "doctor-limits",
     "doctor-libfabric",
+    "doctor-version",
     "doctor-module",
     "doctor-fabric",
 ];
@@ -45,6 +46,7 @@ pub fn run_case(node: &mut Node, words: &[&str]) {
         ["refusals"] => probes::refusals(node),
         ["doctor-limits"] => doctor::limits(),
         ["doctor-libfabric"] => doctor::libfabric(node),
+        ["doctor-version"] => doctor::version(node),
         ["doctor-module"] => doctor::module(node),
         ["doctor-fabric"] => doctor::fabric(node),
         _ => panic!("there is no such case"),

@@ -5,6 +5,7 @@
 mod fabric;
 mod libfabric;
 mod mode;
+mod version;
 
 use crate::{
     cli,
@@ -91,13 +92,13 @@ pub fn examine(options: &cli::Doctor) -> Diagnosis {
 
 fn module() -> Finding {
     let why = match Module::open() {
-        Ok(module) => return Finding::ok(format!("rv is loaded, with ABI {}", module.abi)),
+        Ok(module) => return version::examine(&module.abi),
         Err(why) => why,
     };
     let (verdict, remedy) = match why {
         Unavailable::NotLoaded => (
             Verdict::Problem,
-            "Run `modprobe rv`. If that finds no module, install rv-dkms.",
+            "Run `modprobe rv`. If that finds no module, install rv-dkms or rv-modules-RELEASE.",
         ),
         Unavailable::CannotOpen(_) => (
             Verdict::Problem,

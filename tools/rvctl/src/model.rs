@@ -11,6 +11,7 @@ use std::{cell::RefCell, collections::HashMap, ffi::OsStr, net::Ipv6Addr, time::
 
 #[derive(Serialize)]
 pub struct Node {
+    pub version: Option<String>,
     pub abi: String,
     pub all_users: bool,
     pub monotonic_seconds: f64,
@@ -126,6 +127,7 @@ impl Node {
             device.jobs.sort_by_key(|job| job.id);
         }
         Self {
+            version: None,
             abi: abi.into(),
             all_users: node.all_users,
             monotonic_seconds: now.as_secs_f64(),

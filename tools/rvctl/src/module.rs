@@ -2,10 +2,10 @@
 
 //! Reaching the module.
 
-use crate::model::Node;
+use crate::{model::Node, text::printable};
 use anyhow::Result;
 use rv::{Capability, Errno};
-use std::{fmt, path::Path};
+use std::{fmt, fs, path::Path};
 
 /// Why the module cannot be asked.
 #[derive(Clone, Copy, Debug)]
@@ -39,6 +39,12 @@ pub fn open_any() -> Result<rv::Module, Unavailable> {
     })
 }
 
+/// The loaded module's own version, if it has one and sysfs is mounted.
+pub fn loaded_version() -> Option<String> {
+    let version = fs::read("/sys/module/rv/version").ok()?;
+    Some(printable(version.trim_ascii_end()))
+}
+
 /// A module that reports its status.
 pub struct Module {
     module: rv::Module,
@@ -56,6 +62,9 @@ impl Module {
     }
 
     pub fn snapshot(&self) -> Result<Node> {
-        Ok(Node::new(&self.module.snapshot()?, &self.abi))
+        Ok(Node {
+            version: loaded_version(),
+            ..Node::new(&self.module.snapshot()?, &self.abi)
+        })
     }
 }

@@ -36,7 +36,9 @@ const LANE_COLUMNS: &[Column] = &[
 impl Display for Node {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         let whose = if self.all_users { "all" } else { "your" };
-        writeln!(f, "rv, ABI {}, showing {whose} jobs", self.abi)?;
+        let version = self.version.as_ref();
+        let name = version.map_or("rv".into(), |version| format!("rv {version}"));
+        writeln!(f, "{name}, ABI {}, showing {whose} jobs", self.abi)?;
         let (recoveries, failures) = (self.recoveries, self.failures);
         writeln!(
             f,

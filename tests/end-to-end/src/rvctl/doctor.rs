@@ -6,7 +6,7 @@ use super::{
     Node, expect,
     json::{documented, items},
 };
-use crate::shell::{Output, as_user, eventually, run, try_run};
+use crate::shell::{Output, Undo, as_user, eventually, run, try_run};
 
 const CHECKS: usize = 7;
 const USER: u32 = 65001;
@@ -117,6 +117,33 @@ pub fn module(node: &mut Node) {
     expect(3, "^rv_up 0$", "rvctl metrics");
     run("insmod $RV_MODULE");
     expect_healthy();
+}
+
+/// The installed module is a copy of the loaded one, with other text in its `.modinfo`.
+pub fn version(node: &Node) {
+    const VERSION: &str = env!("CARGO_PKG_VERSION");
+    let loaded = format!("rv {VERSION} is loaded");
+    expect(0, &format!("^{VERSION}$"), "modinfo --field version rv");
+    expect(0, &format!("^{VERSION}$"), "cat /sys/module/rv/version");
+    expect(0, &format!("^rv {VERSION}, ABI"), "rvctl status");
+    let status = documented("status", run("rvctl status --json"));
+    assert_eq!(status["version"], VERSION);
+    expect(0, &format!("^ok +module +{loaded}"), "rvctl doctor");
+
+    let original = format!("{}/rv.ko", node.directory);
+    run(&format!("mv $RV_MODULE {original}"));
+    let _restore = Undo(&["n1"], format!("mv {original} $RV_MODULE"));
+    expect(0, &format!("^ok +module +{loaded}"), "rvctl doctor");
+
+    let warns_after = |edit: &str, pattern| {
+        run(&format!("LC_ALL=C sed '{edit}' {original} >$RV_MODULE"));
+        finds("warning", "module", pattern, &unprivileged("rvctl doctor"))
+    };
+    let newer = format!("s/version={VERSION}/version=9{}/", &VERSION[1..]);
+    warns_after(&newer, "older than the installed 9").prints("`rmmod rv && modprobe rv`");
+    let without_version = format!("s/version={VERSION}/nothing={VERSION}/");
+    warns_after(&without_version, "differs from the installed 0.1.0");
+    warns_after("s/stall_timeout/other_timeout/g", "will load another rv");
 }
 
 pub fn fabric(node: &mut Node) {
