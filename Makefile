@@ -9,8 +9,10 @@ METADATA_DIR ?= $(BUILD_DIR)/headers
 kbuild = headers=$$(scripts/complete-headers "$(KDIR)" "$(METADATA_DIR)") && \
 	$(MAKE) -C "$$headers" $$(scripts/kernel-tools "$(KDIR)") M="$(CURDIR)" MO="$(abspath $(BUILD_DIR))"
 release = $$(/sbin/modinfo --field vermagic rv.ko | cut -d " " -f 1)
+# Unless KDIR is given, the packages' module is built in the build root, for the guests' kernel.
+kernel_chosen = $(filter-out file,$(origin KDIR))
 
-.PHONY: modules install clean deb demo demo-mpi test soak coverage bench help
+.PHONY: modules install clean deb rpm demo demo-mpi test soak coverage bench help
 
 modules:
 	@scripts/check-kernel "$(KDIR)"
@@ -27,8 +29,9 @@ endif
 clean:
 	rm -rf "$(BUILD_DIR)" rv.ko
 
-deb:
-	@scripts/deb "$(BUILD_DIR)/deb"
+deb rpm: $(if $(kernel_chosen),modules)
+	@scripts/$@ $(if $(kernel_chosen),--module rv.ko) $(if $(SIGN_KEY),--key "$(SIGN_KEY)") \
+		$(if $(SIGN_CERT),--certificate "$(SIGN_CERT)") "$(BUILD_DIR)/$@"
 
 demo:
 	@scripts/vm --nodes 2 -- tests/psm3/demo
@@ -52,7 +55,8 @@ help:
 	@echo 'make [KDIR=DIR]   build rv.ko for the running kernel, or the one in DIR'
 	@echo 'make install      install it (INSTALL_MOD_PATH=DIR stages it)'
 	@echo 'make clean        remove what was built here'
-	@echo 'make deb          build rv-dkms, rv-tools and rv-dev in build/deb'
+	@echo 'make deb          build the packages in build/deb [KDIR=DIR] [SIGN_KEY=FILE SIGN_CERT=FILE]'
+	@echo 'make rpm          the same as RPMs, in build/rpm'
 	@echo 'make demo         run PSM3 through rv between two guests'
 	@echo 'make demo-mpi     run NetPIPE and HPC Challenge on Open MPI likewise'
 	@echo 'make test         run the checks and tests [SUITES="NAME..."]'

@@ -15,7 +15,7 @@ SOAK_SUITES=(
 	models campaigns slow-debug two-node-debug campaigns-debug fuzz-debug
 	psm3-modes psm3-jobs psm3-faults no-kernel-mode-debug mpi
 	profiles-debug profile-campaigns-debug profile-psm3-debug breakages-debug
-	older-kernel packages in-tree clone vm
+	older-kernel packages rpm in-tree clone vm
 )
 
 . "${BASH_SOURCE[0]%/*}/stand-in/suites.sh"
@@ -165,6 +165,11 @@ soak_older_kernel() {
 
 soak_packages() {
 	ktap tests/install/packages
+	ktap tests/install/image
+}
+
+soak_rpm() {
+	ktap tests/install/rpm
 }
 
 soak_in_tree() {

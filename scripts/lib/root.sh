@@ -49,8 +49,8 @@ bootstrap_root() {
 }
 
 install_root_packages() {
-	local stamp=$1 packages
-	mapfile -t packages < <(without_comments "$CHECKOUT/scripts/root-packages" | xargs -n 1)
+	local list=$1 stamp=$2 packages
+	mapfile -t packages < <(without_comments "$list" | xargs -n 1)
 	# shellcheck disable=SC2016 # The shell in the root expands these.
 	as_superuser bwrap --bind "$ROOT" / --dev /dev --proc /proc --tmpfs /tmp \
 		--unshare-pid --die-with-parent --chdir / \
@@ -69,22 +69,22 @@ install_root_packages() {
 }
 
 update_root() {
-	local stamp=$1
+	local list=$1 stamp=$2
 	# Ask for the password now, not from behind a log file.
 	as_superuser true
 	[[ -e $ROOT/.complete ]] ||
 		with_progress "making the build root" "$CACHE/logs/root.log" bootstrap_root
 	[[ -e $stamp ]] ||
 		with_progress "installing packages in the build root" \
-			"$CACHE/logs/root-packages.log" install_root_packages "$stamp"
+			"$CACHE/logs/root-packages.log" install_root_packages "$list" "$stamp"
 }
 
-# Packages are only ever added, so checkouts with different lists share a root.
+# need_root LIST: packages are only ever added, so checkouts with different lists share a root.
 need_root() {
-	local stamp
-	stamp=$ROOT/.packages-$(without_comments "$CHECKOUT/scripts/root-packages" | digest)
+	local list=$CHECKOUT/scripts/$1 stamp
+	stamp=$ROOT/.packages-$(without_comments "$list" | digest)
 	install_host_tools
-	[[ -e $stamp ]] || locked root update_root "$stamp"
+	[[ -e $stamp ]] || locked root update_root "$list" "$stamp"
 }
 
 # enter_root COMMAND...: replaces this shell with COMMAND in the root, which is
@@ -92,7 +92,7 @@ need_root() {
 # colons) are writable and keep their names.
 enter_root() {
 	local mounts=() extra path
-	need_root
+	need_root root-packages
 	for path in usr etc var; do
 		mounts+=(--ro-bind "$ROOT/$path" "/$path")
 	done
@@ -124,6 +124,12 @@ enter_root() {
 # run_in_root "$@": starts the calling script again in the root, if it is outside.
 run_in_root() {
 	[[ -n ${RV_IN_ROOT:-} ]] || enter_root "$(realpath "$0")" "$@"
+}
+
+# The same, with the packages that `make test` does without.
+run_in_extended_root() {
+	[[ -n ${RV_IN_ROOT:-} ]] || need_root root-packages-extended
+	run_in_root "$@"
 }
 
 # The installed versions of some packages, for cache keys. Works in the root.

@@ -126,8 +126,8 @@ pub fn version(node: &Node) {
     expect(0, &format!("^{VERSION}$"), "modinfo --field version rv");
     expect(0, &format!("^{VERSION}$"), "cat /sys/module/rv/version");
     expect(0, &format!("^rv {VERSION}, ABI"), "rvctl status");
-    let status = documented("status", run("rvctl status --json"));
-    assert_eq!(status["version"], VERSION);
+    let member = format!(r#""version": "{VERSION}""#);
+    expect(0, &member, "rvctl status --json");
     expect(0, &format!("^ok +module +{loaded}"), "rvctl doctor");
 
     let original = format!("{}/rv.ko", node.directory);
