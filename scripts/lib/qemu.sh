@@ -40,6 +40,9 @@ add_kernel() {
 	# Emulated CPUs on a busy host can hang in early boot, probably while they wait for each
 	# other. So one boots alone, the supervisor adds the rest, and their clocks are not compared.
 	[[ $ICOUNT ]] || options+=(maxcpus=1 tsc=reliable)
+	# On a busy host a guest can misjudge its TSC, which is the host's, by a factor of 27. On x86,
+	# BogoMIPS are twice its MHz.
+	[[ $ICOUNT ]] || options+=("tsc_early_khz=$(awk '/^bogomips/ { print int($3 * 500); exit }' /proc/cpuinfo)")
 	# Instruction counts are to be those of a kernel as shipped.
 	[[ $ICOUNT ]] || options+=(mitigations=off)
 	qemu+=(-kernel "$KERNEL/vmlinux" -initrd "$INITRAMFS" -append "${options[*]}")
