@@ -47,7 +47,8 @@ impl Row {
         match self.section {
             "contention" => "smp",
             "psm3" => "pair",
-            "cluster" => "three",
+            "mpi" => "three",
+            "large" => "peers",
             _ => "icount",
         }
     }
@@ -74,6 +75,6 @@ pub const ROWS: &[Row] = &[
     Row::new("contention", "shared", 31, contention::shared_connection),
     Row::new("contention", "latency", 31, contention::busy_latency),
     Row::new("psm3", "pingpong", 5, psm3::pingpong),
-    Row::new("cluster", "all-to-all", 3, psm3::all_to_all),
-    Row::new("cluster", "node", 1, large_node::memory),
+    Row::new("mpi", "all-to-all", 3, psm3::all_to_all),
+    Row::new("large", "node", 1, large_node::memory),
 ];

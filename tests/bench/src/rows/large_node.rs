@@ -10,9 +10,9 @@ use crate::{
     report::{Figure, KIB},
     steps::{attach_each, await_connected, resident_pages, share_connection, write_on_each_lane},
 };
-use rv::{Config, Errno, Peer, Port};
+use rv::{Config, Peer, Port};
 use rv_fixture::{Rank, run, wait_for};
-use std::{fs, net::Ipv4Addr, ops::Range, thread, time::Duration};
+use std::{fs, net::Ipv4Addr, ops::Range, process::Command, thread, time::Duration};
 
 const RANKS: usize = 128;
 /// A guest has one job for each, and a user may have 256.
@@ -44,19 +44,16 @@ fn add_ports(guest: u8, count: u8) -> Result<Vec<Port>> {
     }))
 }
 
-/// What the other guests do: connect, and stay until the first has left.
+/// What the other guests do: connect, and stay.
 pub fn play_peers(machine: &Machine, guest: u8) -> Result<()> {
-    let ranks = attach_each(&add_ports(guest, PEERS_PER_GUEST)?, &job(machine));
-    let mut last = None;
+    let ports = add_ports(guest, PEERS_PER_GUEST)?;
+    let ranks = attach_each(&ports, &job(machine));
     for rank in &ranks {
-        let node = Peer::roce(address(1, 1).into(), rank.port.mtu);
-        last = Some((rank, share_connection(rank, &node)?));
+        share_connection(rank, &Peer::roce(address(1, 1).into(), rank.port.mtu))?;
     }
-    let (rank, conn) = last.ok_or("no ranks")?;
-    while rank.file.conn_connected(conn.handle) != Err(Errno::EIO) {
-        thread::sleep(Duration::from_secs(1));
+    loop {
+        thread::park();
     }
-    Ok(())
 }
 
 pub fn memory(machine: &Machine) -> Result<Vec<Figure>> {
@@ -69,30 +66,31 @@ pub fn memory(machine: &Machine) -> Result<Vec<Figure>> {
 
     await_freed_memory();
     let before = kernel_kib()?;
-    let memory = thread::scope(|scope| -> Result<f64> {
-        let first = Rank::attach(port, &job);
-        let conns = Vec::from_iter(peers.iter().map(|peer| first.create(peer)));
-        conns
+    let first = Rank::attach(port, &job);
+    let conns = Vec::from_iter(peers.iter().map(|peer| first.create(peer)));
+    for (conn, peer) in conns.iter().zip(&peers) {
+        first.connect(*conn, peer);
+    }
+    for guest in GUESTS {
+        // They stay until their guests end.
+        let play = format!("rv-bench --play-peers {guest}");
+        Command::new("on")
+            .args([&format!("n{guest}"), &play])
+            .spawn()?;
+    }
+    let source = first.register(&buffer);
+    for conn in conns {
+        await_connected(&first, conn)?;
+        write_on_each_lane(&first, conn, &source);
+    }
+    let others = attach_each(&vec![port.clone(); RANKS - 1], &job);
+    for rank in &others {
+        peers
             .iter()
-            .zip(&peers)
-            .for_each(|(conn, peer)| first.connect(*conn, peer));
-        for guest in GUESTS {
-            scope.spawn(move || run(&format!("on n{guest} rv-bench --play-peers {guest}")));
-        }
-        let source = first.register(&buffer);
-        for conn in conns {
-            await_connected(&first, conn)?;
-            write_on_each_lane(&first, conn, &source);
-        }
-        let others = attach_each(&vec![port.clone(); RANKS - 1], &job);
-        for rank in &others {
-            peers
-                .iter()
-                .try_for_each(|peer| share_connection(rank, peer).map(drop))?;
-        }
-        await_freed_memory();
-        Ok(kernel_kib()? - before)
-    })?;
+            .try_for_each(|peer| share_connection(rank, peer).map(drop))?;
+    }
+    await_freed_memory();
+    let memory = kernel_kib()? - before;
     let pairs = RANKS * RANKS * peers.len();
     let figure = Figure::new("node/memory", memory, KIB).at_most(128.0 * 1024.0);
     Ok(vec![
