@@ -179,7 +179,7 @@ impl Cache {
         })
     }
 
-    #[inline]
+    #[inline(always)]
     fn deregister(&self, handle: u64, range: Interval, access: u32) -> Result {
         CacheState::update(
             &self.state,

@@ -81,8 +81,12 @@ unsafe impl Backend for SpinLockBhBackend {
         unsafe { bindings::spin_unlock_bh(ptr.cast()) }
     }
 
+    #[inline]
     unsafe fn assert_is_held(ptr: *mut Self::State) {
-        // SAFETY: Both backends have the same state and the same requirements.
-        unsafe { SpinLockBackend::assert_is_held(ptr) }
+        // Each new guard asks, and without lockdep the helper is an empty function.
+        if cfg!(CONFIG_LOCKDEP) {
+            // SAFETY: Both backends have the same state and the same requirements.
+            unsafe { SpinLockBackend::assert_is_held(ptr) }
+        }
     }
 }

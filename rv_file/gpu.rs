@@ -92,6 +92,7 @@ impl File {
         }
     }
 
+    #[inline(never)]
     pub(super) fn gpu_pin_mmap(&self, argument: UserPtr) -> Result {
         let input: rv_gpu_mem_params_in = uapi::read(argument)?;
         let cache = self.owned().map_err(|_| EINVAL)?.cache.gpu()?;

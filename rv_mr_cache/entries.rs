@@ -303,16 +303,14 @@ impl Entries {
             self.mark_dead(id);
             return;
         }
-        self.link_idle(id);
+        (entry.older, entry.newer) = (self.newest_idle, None);
+        self.append_idle(id);
     }
 
+    /// Puts an entry at the end of the idle list. Its own links must say so already.
     #[inline(always)]
-    fn link_idle(&mut self, id: SlotId) {
-        let Some(entry) = self.table.get_mut(id) else {
-            return;
-        };
+    fn append_idle(&mut self, id: SlotId) {
         let older = self.newest_idle.replace(id);
-        (entry.older, entry.newer) = (older, None);
         match older.and_then(|id| self.table.get_mut(id)) {
             Some(entry) => entry.newer = Some(id),
             None => self.oldest_idle = Some(id),

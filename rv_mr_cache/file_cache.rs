@@ -37,6 +37,7 @@ impl FileCache {
     }
 
     /// The GPU cache if `is_gpu`, and else the other.
+    #[inline(always)]
     pub(crate) fn select(&self, is_gpu: bool) -> Result<&Cache> {
         match is_gpu {
             true => Ok(&self.gpu()?.cache),
@@ -85,7 +86,7 @@ impl FileCache {
     }
 
     /// Drops a user reference on an entry that holds `range` and has that `access`.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn deregister(&self, handle: u64, range: Interval, access: u32) -> Result {
         let (cache, handle) = match access & IBV_ACCESS_IS_GPU_ADDR {
             0 => (&self.host, handle),

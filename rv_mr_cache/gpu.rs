@@ -142,7 +142,7 @@ impl GpuCache {
     }
 
     /// Takes a user reference on an MR of that allocation which can serve the request, if any can.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn hit(&self, range: Interval, access: u32, allocation: u64) -> Option<Keys> {
         let keys = self.cache.state.lock().hit_mr(range, access, allocation);
         keys.map(Self::mark)
@@ -234,7 +234,7 @@ impl GpuCache {
     }
 
     /// Where the caller has `range` of that allocation mapped, if it has.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn hit_mapping(&self, range: Interval, access: u32, id: u64) -> Option<usize> {
         self.cache.state.lock().hit_mapping(range, access, id)
     }

@@ -83,6 +83,13 @@ impl Entries {
         Some(address)
     }
 
+    fn link_idle(&mut self, id: SlotId) {
+        if let Some(entry) = self.table.get_mut(id) {
+            (entry.older, entry.newer) = (self.newest_idle, None);
+            self.append_idle(id);
+        }
+    }
+
     /// The pin that an MR in `span` has on `buffer`, if that lies there.
     pub(crate) fn find_import(
         &self,
