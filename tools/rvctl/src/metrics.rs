@@ -4,7 +4,7 @@
 
 use crate::{
     cli,
-    model::{Health, Node, Peer, Rank},
+    model::{GpuCache, Health, Node, Peer, Rank},
     module::Module,
     print,
 };
@@ -50,6 +50,18 @@ const RANK: &[Family<Rank>] = &[
     ("rv_cache_refusals_total", "Registrations that failed or found no room.", |r| r.cache.refusals),
 ];
 
+#[rustfmt::skip]
+const GPU: &[Family<GpuCache>] = &[
+    ("rv_gpu_sent_bytes_total", "Bytes posted from GPU memory.", |g| g.sent_bytes),
+    ("rv_gpu_cache_bytes", "GPU memory in the process's cache.", |g| g.cache.bytes),
+    ("rv_gpu_cache_limit_bytes", "The most that it may hold.", |g| g.cache.limit_bytes),
+    ("rv_gpu_cache_hits_total", "MRs and mappings found in the cache.", |g| g.cache.hits),
+    ("rv_gpu_cache_misses_total", "MRs and mappings added to it.", |g| g.cache.misses),
+    ("rv_gpu_cache_evictions_total", "Entries evicted.", |g| g.cache.evictions),
+    ("rv_gpu_cache_invalidations_total", "Idle entries whose allocation went.", |g| g.cache.invalidations),
+    ("rv_gpu_cache_refusals_total", "Requests that failed or found no room.", |g| g.cache.refusals),
+];
+
 /// Without a module it still writes `rv_up 0`, so that old values do not linger in the file.
 pub fn run(options: &cli::Metrics) -> Result<()> {
     let node = Module::open().map_err(Into::into);
@@ -85,6 +97,7 @@ fn render(node: Option<&Node>) -> String {
         page.jobs(node);
         page.peers(node);
         page.ranks(node);
+        page.gpu_caches(node);
     }
     page.0
 }
@@ -97,6 +110,10 @@ macro_rules! labels {
             $value.to_string().replace('\\', r"\\").replace('"', "\\\"")
         )),+].join(",")
     };
+}
+
+fn or_empty(value: Option<impl ToString>) -> String {
+    value.map(|value| value.to_string()).unwrap_or_default()
 }
 
 #[derive(Default)]
@@ -143,18 +160,25 @@ impl Page {
     }
 
     fn ranks(&mut self, node: &Node) {
-        let or_empty = |value: Option<u64>| value.map(|n| n.to_string()).unwrap_or_default();
         let ranks = node.ranks().map(|(device, job, rank)| {
             let labels = labels!(
                 device = device.name,
                 rv_job = or_empty(job.map(|job| job.id)),
-                pid = or_empty(rank.pid.map(u64::from)),
+                pid = or_empty(rank.pid),
                 command = rank.command,
                 id = rank.id
             );
             (labels, rank)
         });
         self.families(RANK, &ranks.collect::<Vec<_>>());
+    }
+
+    fn gpu_caches(&mut self, node: &Node) {
+        let caches = node.gpu_caches.iter().map(|gpu| {
+            let labels = labels!(pid = or_empty(gpu.pid), command = gpu.command, id = gpu.id);
+            (labels, gpu)
+        });
+        self.families(GPU, &caches.collect::<Vec<_>>());
     }
 
     fn families<T>(&mut self, families: &[Family<T>], subjects: &[(String, &T)]) {

@@ -5,7 +5,10 @@
 
 use crate::text::printable;
 use nix::unistd::User;
-use rv::snapshot::{self, LaneState, PeerAddress};
+use rv::{
+    counters::CacheCounters,
+    snapshot::{self, LaneState, PeerAddress},
+};
 use serde::{Serialize, Serializer};
 use std::{cell::RefCell, collections::HashMap, ffi::OsStr, net::Ipv6Addr, time::Duration};
 
@@ -18,6 +21,7 @@ pub struct Node {
     pub recoveries: u64,
     pub failures: u64,
     pub devices: Vec<Device>,
+    pub gpu_caches: Vec<GpuCache>,
 }
 
 #[derive(Serialize)]
@@ -52,6 +56,18 @@ pub struct Rank {
     pub held_events: u32,
     pub lost_events: u64,
     pub traffic: Traffic,
+    pub cache: Cache,
+}
+
+#[derive(Serialize)]
+pub struct GpuCache {
+    pub id: u64,
+    pub pid: Option<u32>,
+    pub uid: u32,
+    pub command: String,
+    pub mappings: u32,
+    pub sent_writes: u64,
+    pub sent_bytes: u64,
     pub cache: Cache,
 }
 
@@ -126,6 +142,8 @@ impl Node {
         for device in &mut devices {
             device.jobs.sort_by_key(|job| job.id);
         }
+        let mut gpu_caches: Vec<_> = node.gpu_caches.iter().map(GpuCache::new).collect();
+        gpu_caches.sort_by_key(|cache| cache.id);
         Self {
             version: None,
             abi: abi.into(),
@@ -134,6 +152,7 @@ impl Node {
             recoveries: node.recoveries,
             failures: node.failures,
             devices,
+            gpu_caches,
         }
     }
 
@@ -145,6 +164,13 @@ impl Node {
     pub fn peers(&self) -> impl Iterator<Item = (&Device, &Job, &Peer)> {
         let jobs = self.jobs();
         jobs.flat_map(|(device, job)| job.peers.iter().map(move |peer| (device, job, peer)))
+    }
+
+    pub fn gpu_cache_of(&self, rank: &Rank) -> Option<&GpuCache> {
+        let found = self
+            .gpu_caches
+            .binary_search_by_key(&rank.id, |cache| cache.id);
+        self.gpu_caches.get(found.ok()?)
     }
 
     /// Those of jobs, and then those in USER mode.
@@ -199,17 +225,39 @@ impl Rank {
                 received_writes: events.received.writes,
                 received_bytes: events.received.bytes,
             },
-            cache: Cache {
-                bytes: cache.bytes.now,
-                in_use_bytes: cache.bytes_in_use.now,
-                limit_bytes: cache.limit_bytes,
-                entries: cache.entries.now,
-                hits: cache.hits,
-                misses: cache.misses,
-                evictions: cache.evictions,
-                invalidations: cache.invalidations,
-                refusals: cache.refusals + cache.failures,
-            },
+            cache: Cache::new(cache),
+        }
+    }
+}
+
+impl GpuCache {
+    fn new(gpu: &snapshot::GpuCache) -> Self {
+        let counters = &gpu.counters;
+        Self {
+            id: gpu.id,
+            pid: gpu.pid,
+            uid: gpu.uid,
+            command: name(&gpu.command),
+            mappings: counters.mappings.now,
+            sent_writes: counters.writes,
+            sent_bytes: counters.bytes_posted,
+            cache: Cache::new(&counters.cache),
+        }
+    }
+}
+
+impl Cache {
+    fn new(cache: &CacheCounters) -> Self {
+        Self {
+            bytes: cache.bytes.now,
+            in_use_bytes: cache.bytes_in_use.now,
+            limit_bytes: cache.limit_bytes,
+            entries: cache.entries.now,
+            hits: cache.hits,
+            misses: cache.misses,
+            evictions: cache.evictions,
+            invalidations: cache.invalidations,
+            refusals: cache.refusals + cache.failures,
         }
     }
 }

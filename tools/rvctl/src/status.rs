@@ -3,7 +3,7 @@
 //! `rvctl status`, as text.
 
 use crate::{
-    model::{Job, Lane, Node, Peer, Rank},
+    model::{GpuCache, Job, Lane, Node, Peer, Rank},
     table::{Column, lay_out},
     text::{age, bytes, or_dash, percent, plural},
 };
@@ -33,6 +33,16 @@ const LANE_COLUMNS: &[Column] = &[
     Column::text("LAST ERROR"),
 ];
 
+const GPU_COLUMNS: &[Column] = &[
+    Column::number("PID"),
+    Column::number("SENT"),
+    Column::number("CACHE"),
+    Column::number("LIMIT"),
+    Column::number("HITS"),
+    Column::number("REFUSED"),
+    Column::text("COMMAND"),
+];
+
 impl Display for Node {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         let whose = if self.all_users { "all" } else { "your" };
@@ -58,7 +68,10 @@ impl Display for Node {
                 write_table(f, RANK_COLUMNS, device.user_mode_ranks.iter().map(rank_row))?;
             }
         }
-        Ok(())
+        if !self.gpu_caches.is_empty() {
+            writeln!(f, "\nGPU memory")?;
+        }
+        write_table(f, GPU_COLUMNS, self.gpu_caches.iter().map(gpu_row))
     }
 }
 
@@ -92,6 +105,19 @@ fn rank_row(rank: &Rank) -> Vec<String> {
         rank.held_events.to_string(),
         rank.lost_events.to_string(),
         rank.command.clone(),
+    ]
+}
+
+fn gpu_row(gpu: &GpuCache) -> Vec<String> {
+    let cache = &gpu.cache;
+    vec![
+        or_dash(gpu.pid),
+        bytes(gpu.sent_bytes),
+        bytes(cache.bytes),
+        bytes(cache.limit_bytes),
+        percent(cache.hits, cache.hits + cache.misses),
+        cache.refusals.to_string(),
+        gpu.command.clone(),
     ]
 }
 

@@ -2,18 +2,21 @@
 
 //! `rv-many-ranks RANKS FROM TO`: a job of many processes on one local address, which write to a single
 //! rank on another until the first process is killed. It prints "ready" once all are attached, and
-//! one lane has been broken and has recovered.
+//! one lane has been broken and has recovered. The first rank has broken it with a write from GPU
+//! memory, which is a udmabuf.
 
 use nix::{
     sys::{prctl, signal::Signal},
     unistd::{ForkResult, fork},
 };
-use rv::{Buffer, Config, Connection, Endpoint, Event, Port, RemoteBuffer, Write};
+use rv::{Buffer, Config, Connection, Endpoint, Event, GpuMemory, Port, RemoteBuffer, Write};
+use rv_fixture::Udmabuf;
 use std::{error::Error, thread::sleep, time::Duration};
 
 type Result<T> = std::result::Result<T, Box<dyn Error>>;
 
 const TIMEOUT: Duration = Duration::from_secs(90);
+const GPU_CACHE_MIB: u32 = 64;
 const SIZE: usize = 16 << 10;
 /// The others write once and then idle, which spares an emulated CPU.
 const BUSY_RANKS: u32 = 12;
@@ -30,7 +33,8 @@ fn main() -> Result<()> {
     let (from, to) = (Port::find(from.parse()?)?, Port::find(to.parse()?)?);
     let config = Config::new(&std::process::id().to_be_bytes());
     let (receiver, inbound) = join(&to, &from, &config)?;
-    let (first, outbound) = join(&from, &to, &config)?;
+    let first = Endpoint::open_with_gpu(&from, &config, GPU_CACHE_MIB)?;
+    let outbound = first.create_connection(&to.as_peer())?;
     inbound.connect()?;
     outbound.connect()?;
     outbound.wait_connected(TIMEOUT)?;
@@ -65,9 +69,10 @@ fn join(port: &Port, peer: &Port, config: &Config) -> Result<(Endpoint, Connecti
 }
 
 fn break_a_lane(rank: &Endpoint, connection: &Connection, mut target: RemoteBuffer) -> Result<()> {
-    let buffer = Buffer::new(8)?;
+    let memory = GpuMemory::new(Udmabuf::new(8)?.fd)?;
+    let source = rank.register_gpu(&memory, 0..8)?;
     target.key ^= 0x80;
-    let posted = rank.post(&Write::new(connection, &rank.register(&buffer)?, target))?;
+    let posted = rank.post(&Write::new(connection, &source, target))?;
     rank.wait_event(Some(TIMEOUT))?;
     while !connection.has_recovered(posted)? {
         sleep(Duration::from_millis(10));

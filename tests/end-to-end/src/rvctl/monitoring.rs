@@ -58,7 +58,9 @@ pub fn status(node: &mut Node) {
         .prints(&format!(
             "of {OWNER} on port 1, 192.0.2.1: 128 ranks, 1 peer$"
         ))
-        .prints("192.0.2.101 +0 +connected +credits .* 1 +[0-9]+[sm] ago: .");
+        .prints("192.0.2.101 +0 +connected +credits .* 1 +[0-9]+[sm] ago: .")
+        .prints("^GPU memory$")
+        .prints(&format!("^ +{pid} +8B +4.0K +64.0M +0% +0  a"));
     shows_as_text(&output, [COMMAND_SHOWN, &format!("device {DEVICE_SHOWN}:")]);
 
     let status = documented("status", run("rvctl status --json"));
@@ -76,6 +78,12 @@ pub fn status(node: &mut Node) {
     }
     assert_eq!(each(lanes, "health"), json!(["up", "up", "up", "up"]));
     assert_eq!(each(lanes, "recoveries"), json!([1, 0, 0, 0]));
+
+    let gpu_caches = &status["gpu_caches"];
+    assert_eq!(each(gpu_caches, "id"), json!([ranks[0]["id"]]));
+    assert_eq!(each(gpu_caches, "command"), json!([COMMAND_SHOWN]));
+    assert_eq!(each(gpu_caches, "sent_bytes"), json!([8]));
+    assert_eq!(gpu_caches[0]["cache"]["bytes"], 4096);
 }
 
 pub fn visibility(node: &mut Node) {
@@ -84,7 +92,9 @@ pub fn visibility(node: &mut Node) {
     let both = "^device rxe0: 2 jobs$";
     run("rvctl status").prints("showing all jobs").prints(both);
     status_as(OWNER).prints("showing your jobs").prints(both);
-    status_as(OWNER + 1).prints("^device rxe0: 0 jobs$");
+    let stranger = status_as(OWNER + 1);
+    stranger.prints("^device rxe0: 0 jobs$");
+    stranger.require(stranger.count("GPU") == 0, "another user's GPU cache");
 }
 
 pub fn metrics(node: &mut Node) {
@@ -100,6 +110,7 @@ pub fn metrics(node: &mut Node) {
     file.prints("^rv_up 1$")
         .prints(r#"^rv_job_ranks\{.*address="192.0.2.1"\} 128$"#)
         .prints(r#"^rv_peer_lanes\{.*peer="192.0.2.101".*health="up"\} 4$"#)
+        .prints(r#"^rv_gpu_cache_bytes\{pid="[0-9]+",.*\} 4096$"#)
         .prints(r#"^rv_peer_failed_writes_total\{.*peer="192.0.2.101".*\} 1$"#);
     shows_as_text(
         &file,
@@ -135,6 +146,9 @@ pub fn top(node: &mut Node) {
     await_screen("^ +[0-9]+ +127 ");
     run("tmux resize-window -x 132 -y 50");
     await_screen("FEATURES +WRITES/s");
+    run("tmux send-keys Home");
+    await_screen("MISSES/s +GPU");
+    await_screen(r"^ +[0-9]+ +0 +[0-9]+ .* 4.0K  a\\x1b");
     run("tmux send-keys q");
     await_screen("^restored").prints("^status 0");
 }

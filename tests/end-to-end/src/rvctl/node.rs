@@ -43,6 +43,7 @@ impl Node {
         if !program.exists() {
             symlink(run("command -v rv-many-ranks").text.trim_end(), &program).unwrap();
         }
+        run("chmod a+r /dev/udmabuf");
         let path = format!("{}/job.log", self.directory);
         let log = File::create(&path).unwrap();
         let mut command = Command::new("setpriv");

@@ -44,6 +44,7 @@ const RANK_COLUMNS: &[Column] = &[
     Column::number("HELD"),
     Column::number("LOST").optional(),
     Column::number("MISSES/s").optional(),
+    Column::number("GPU").optional(),
     Column::text("COMMAND").at_least(15),
 ];
 
@@ -75,7 +76,9 @@ impl Sample {
         };
         let jobs = node.jobs().map(|(device, job)| rates.job_row(device, job));
         let peers = node.peers().map(|(_, job, peer)| rates.peer_row(job, peer));
-        let ranks = node.ranks().map(|(_, job, rank)| rates.rank_row(job, rank));
+        let ranks = node
+            .ranks()
+            .map(|(_, job, rank)| rates.rank_row(node, job, rank));
         let tables = [
             ("Jobs", JOB_COLUMNS, jobs.collect()),
             ("Peers", PEER_COLUMNS, peers.collect()),
@@ -168,7 +171,7 @@ impl Rates<'_> {
         Row::new(cells, worst_lane(peer), rate)
     }
 
-    fn rank_row(&self, job: Option<&Job>, rank: &Rank) -> Row {
+    fn rank_row(&self, node: &Node, job: Option<&Job>, rank: &Rank) -> Row {
         let before = self.ranks.get(&rank.id);
         let rate = self.of_traffic(rank.traffic, before.map(|rank| rank.traffic));
         let cache = &rank.cache;
@@ -183,6 +186,7 @@ impl Rates<'_> {
             count(rank.held_events.into()),
             count(rank.lost_events),
             count(self.of(cache.misses, before.map_or(0, |rank| rank.cache.misses))),
+            or_dash(node.gpu_cache_of(rank).map(|gpu| bytes(gpu.cache.bytes))),
             rank.command.clone(),
         ];
         let health = match rank.lost_events {
