@@ -23,6 +23,7 @@ mod examples;
 mod extremes;
 mod fuzz;
 mod gpu_attach;
+mod gpu_client;
 mod gpu_exporter;
 mod gpu_mappings;
 mod gpu_mrs;
@@ -78,6 +79,7 @@ pub const SUITES: &[Suite] = &[
     ("extremes", extremes::TESTS),
     ("fuzz", fuzz::TESTS),
     ("gpu_attach", gpu_attach::TESTS),
+    ("gpu_client", gpu_client::TESTS),
     ("gpu_exporter", gpu_exporter::TESTS),
     ("gpu_mappings", gpu_mappings::TESTS),
     ("gpu_mrs", gpu_mrs::TESTS),

@@ -20,18 +20,18 @@ pub const TESTS: &[Test] = tests![
     errors_say_what_failed,
 ];
 
-struct Node {
-    endpoint: Endpoint,
-    connection: Connection,
+pub struct Node {
+    pub endpoint: Endpoint,
+    pub connection: Connection,
 }
 
 impl Node {
-    fn event(&self) -> Event {
+    pub fn event(&self) -> Event {
         self.endpoint.wait_event(Some(PATIENCE)).unwrap().unwrap()
     }
 
     #[track_caller]
-    fn status(&self) -> Status {
+    pub fn status(&self) -> Status {
         match self.event() {
             Event::Sent { status, .. } => status,
             other => panic!("{other:?}"),
@@ -45,7 +45,7 @@ fn nodes(env: &Env) -> [Node; 2] {
     connect([0, 1].map(|i| Endpoint::open(&env.ports[i], &config).unwrap()))
 }
 
-fn connect(endpoints: [Endpoint; 2]) -> [Node; 2] {
+pub fn connect(endpoints: [Endpoint; 2]) -> [Node; 2] {
     let nodes = [0, 1].map(|i| Node {
         connection: endpoints[i]
             .create_connection(&endpoints[1 - i].port().as_peer())
