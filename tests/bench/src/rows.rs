@@ -6,6 +6,7 @@ mod cache;
 mod cache_scale;
 mod contention;
 mod fairness;
+mod gpu;
 mod job_scale;
 mod large_node;
 mod overload;
@@ -57,6 +58,8 @@ impl Row {
 pub const ROWS: &[Row] = &[
     Row::new("paths", "hit", 3, cache::hit),
     Row::new("paths", "hit-2000", 3, cache::hit_among_many),
+    Row::new("paths", "gpu-hit", 3, gpu::hit),
+    Row::new("paths", "gpu-mmap-hit", 3, gpu::mapping_hit),
     Row::new("paths", "miss", 3, cache::miss),
     Row::new("paths", "write", 3, writes::single),
     Row::new("paths", "stream", 7, writes::streamed),
