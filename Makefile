@@ -12,7 +12,7 @@ release = $$(/sbin/modinfo --field vermagic rv.ko | cut -d " " -f 1)
 # Unless KDIR is given, the packages' module is built in the build root, for the guests' kernel.
 kernel_chosen = $(filter-out file,$(origin KDIR))
 
-.PHONY: modules install clean deb rpm demo demo-mpi test soak coverage bench help
+.PHONY: modules install clean deb rpm demo demo-mpi demo-gpu test soak coverage bench help
 
 modules:
 	@scripts/check-kernel "$(KDIR)"
@@ -39,6 +39,9 @@ demo:
 demo-mpi:
 	@scripts/vm --nodes 2 --cpus 1 -- tests/mpi/run netpipe hpcc
 
+demo-gpu:
+	@scripts/vm --nodes 2 --cpus 1 --gpu -- tests/psm3/demo gpu
+
 test:
 	@scripts/test $(SUITES)
 
@@ -59,6 +62,7 @@ help:
 	@echo 'make rpm          the same as RPMs, in build/rpm'
 	@echo 'make demo         run PSM3 through rv between two guests'
 	@echo 'make demo-mpi     run NetPIPE and HPC Challenge on Open MPI likewise'
+	@echo 'make demo-gpu     run PSM3 between device buffers, with udmabuf for a GPU'
 	@echo 'make test         run the checks and tests [SUITES="NAME..."]'
 	@echo 'make soak         run the long tests [SUITES="NAME..."] [SEED=N] [MINUTES=N]'
 	@echo 'make coverage     report the code that the tests miss [SUITES="NAME..."]'

@@ -13,7 +13,7 @@ TEST_SUITES=(rustfmt shellcheck clippy no-user-mr host crate make "${GUEST_SUITE
 # shellcheck disable=SC2034 # scripts/soak reads it.
 SOAK_SUITES=(
 	models campaigns slow-debug two-node-debug campaigns-debug fuzz-debug
-	psm3-modes psm3-jobs psm3-faults no-kernel-mode-debug mpi
+	psm3-modes psm3-jobs psm3-faults psm3-gpu no-kernel-mode-debug mpi
 	profiles-debug profile-campaigns-debug profile-psm3-debug breakages-debug
 	older-kernel packages rpm in-tree clone vm
 )
@@ -152,6 +152,13 @@ soak_psm3_jobs() {
 # link-down comes last: it sets eth0 down, after which rxe0 may have no QP 1.
 soak_psm3_faults() {
 	real_clients psm3 loss:5 loss:5 outage:{silence,link-down}:{n1,n2}:{n1,n2}
+}
+
+soak_psm3_gpu() {
+	ktap scripts/vm --nodes 2 --cpus 1 --gpu -- env "SEED=$SEED" tests/psm3/run \
+		gpu:{pingpong,bw}:{rdma1,rdma3}:{100,2000,300000} gpu:pingpong:rdma1:{8,8000} \
+		gpu:reallocated:{rdma1:100,rdma1:2000,rdma1:300000,rdma3:300000} gpu:ignored-id:{100,300000} \
+		gpu:{staged:rdma1,sockets,copied,outage} transfer:default:300001
 }
 
 soak_mpi() {

@@ -55,15 +55,28 @@ static int receive_message(void *device, int message)
 	return 0;
 }
 
+/* No receive of fabtests is shorter than a control message. */
+static size_t buffer_size(void)
+{
+	return MAX(opts.transfer_size, FT_MAX_CTRL_MSG);
+}
+
+/* PSM3 connects at an end's first send, and receives no RDMA before that. */
+static int exchange_empty_messages(void)
+{
+	return ft_post_rx_buf(ep, 0, &rx_ctx, host, NULL, ft_tag) ?:
+	       ft_post_tx_buf(ep, remote_fi_addr, 0, NO_CQ_DATA, &tx_ctx, host,
+			      NULL, ft_tag) ?:
+	       ft_get_tx_comp(tx_seq) ?: ft_get_rx_comp(rx_seq);
+}
+
 static int run_round(int round)
 {
-	/* No receive of fabtests is shorter than a control message. */
-	size_t size = MAX(opts.transfer_size, FT_MAX_CTRL_MSG);
 	int ping = 2 * round + 1, pong = ping + 1, ret;
 	static void *previous;
 	void *device;
 
-	ret = ft_hmem_alloc(opts.iface, opts.device, &device, size);
+	ret = ft_hmem_alloc(opts.iface, opts.device, &device, buffer_size());
 	if (ret)
 		return ret;
 	if (previous && device != previous) {
@@ -101,8 +114,10 @@ int main(int argc, char **argv)
 	hints->domain_attr->mr_mode = opts.mr_mode;
 	ft_tag = 1;
 
-	host = malloc(opts.transfer_size);
-	ret = host ? ft_init_fabric() : -FI_ENOMEM;
+	host = malloc(buffer_size());
+	if (!host)
+		return EXIT_FAILURE;
+	ret = ft_init_fabric() ?: exchange_empty_messages();
 	for (int round = 0; !ret && round < opts.iterations; round++)
 		ret = run_round(round);
 	/* Closing the endpoint would wait for a peer that is still sending. */

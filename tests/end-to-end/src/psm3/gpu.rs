@@ -18,19 +18,21 @@ const ROUNDS: u64 = 8;
 /// Several windows of PSM3.
 const LARGE: u64 = 1 << 20;
 
-/// Copies through Level Zero, staging in host buffers, and rendezvous without RDMA.
+/// Copies through Level Zero, staging in host buffers, and rendezvous without RDMA. These count
+/// bytes, since PSM3 takes an empty message for a copy too.
 const FALLBACKS: &[&str] = &[
-    "tiny_cuCopy_isend",
-    "tiny_cuCopy_recv",
-    "short_cuCopy_isend",
-    "short_cuCopy_recv",
-    "eager_cuCopy_isend",
-    "eager_cuCopy_recv",
-    "rndv_rdma_hbuf_send",
-    "rndv_rdma_hbuf_recv",
-    "rndv_long_cuCopy_send",
-    "rndv_long_gdrcopy_send",
-    "rndv_long_gdr_send",
+    "tiny_cuCopy_isend_bytes",
+    "tiny_cuCopy_recv_bytes",
+    "short_cuCopy_isend_bytes",
+    "short_cuCopy_recv_bytes",
+    "eager_cuCopy_isend_bytes",
+    "eager_cuCopy_recv_bytes",
+    "sysbuf_cuCopy_bytes_recv",
+    "rndv_rdma_hbuf_send_bytes",
+    "rndv_rdma_hbuf_recv_bytes",
+    "rndv_long_cuCopy_send_bytes",
+    "rndv_long_gdrcopy_send_bytes",
+    "rndv_long_gdr_send_bytes",
 ];
 const REFUSALS: &[&str] = &[
     "rv_gpu_full",
@@ -99,6 +101,19 @@ fn expect_none(counters: &Counters, names: &[&str]) {
         .for_each(|name| counters.expect_both(name, 0..=0));
 }
 
+/// A message that comes before its receive is posted reaches the mapping later, and counts apart.
+fn expect_carried(counters: &Counters, host: &str, path: &str, bytes: u64) {
+    let early = match path.ends_with("gdrcopy_recv") {
+        true => counters.sum(host, "sysbuf_gdrcopy_bytes_recv"),
+        false => 0,
+    };
+    counters.expect(
+        host,
+        &format!("{path}_bytes"),
+        bytes.saturating_sub(early)..,
+    );
+}
+
 /// Every message of the job took the paths for its size, through entries of rv's GPU cache.
 fn expect_direct(job: &PingPong, counters: &Counters, mode: &str) {
     let bytes = job.size * job.rounds;
@@ -109,7 +124,7 @@ fn expect_direct(job: &PingPong, counters: &Counters, mode: &str) {
     };
     for &(sender, receiver) in directions {
         for (host, (path, entry)) in [(sender, send), (receiver, receive)] {
-            counters.expect(host, &format!("{path}_bytes"), bytes..);
+            expect_carried(counters, host, path, bytes);
             counters.expect(host, &format!("rv_gpu_miss_{entry}"), 1..);
         }
         if mode == "rdma1" && send.0.starts_with("rndv") {
@@ -125,6 +140,9 @@ fn transfer(program: Program, mode: &str, size: u64) {
     let job = direct_job(program, mode, size);
     let counters = job.run();
     expect_direct(&job, &counters, mode);
+    let [(send, _), (receive, _)] = paths(size);
+    counters.expect("n1", send, 1..);
+    counters.expect("n2", receive, 1..);
     counters.expect_both("rv_gpu_hit", 1..);
     counters.expect_both("rv_gpu_remove", 0..=0);
 }
@@ -167,7 +185,9 @@ fn over_sockets() {
     let settings = [DIRECT, "PSM3_HAL=sockets PSM3_NIC=eth0"];
     let counters = job_with(Program::Gpu, SIZE, &settings).run();
     for (path, _) in paths(SIZE) {
-        counters.expect_both(&format!("{path}_bytes"), SIZE * ROUNDS..);
+        for host in HOSTS {
+            expect_carried(&counters, host, path, SIZE * ROUNDS);
+        }
     }
     expect_none(&counters, FALLBACKS);
 }
