@@ -6,7 +6,8 @@ rv_probe = mkdir -p $(@D); \
 	for name in $$($(1)); do \
 		echo "Probing $$name" >&2; \
 		if $(2); then $(3); fi; \
-	done >$@ 2>$@.log
+	done >$@.tmp 2>$@.log; \
+	mv $@.tmp $@
 
 quiet_cmd_rv_probe_c = PROBE   $@
       cmd_rv_probe_c = $(call rv_probe,sed -n 's/^.ifdef PROBE_//p' $<, \
@@ -24,7 +25,7 @@ $(obj)/compat/features.cfg: $(src)/compat/probes.rs $(objtree)/rust/libkernel.rm
 	$(call if_changed,rv_probe_rust)
 
 targets += compat/features.h compat/features.cfg
-clean-files += compat/features.*.log compat/*.rmeta
+clean-files += compat/features.*.* compat/*.rmeta
 
 # C: the helpers and their bindings see linux.h first. No header says what is exported.
 rv-compat-cflags := -include $(obj)/compat/features.h -include $(src)/compat/linux.h \

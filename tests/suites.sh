@@ -9,13 +9,13 @@ GUEST_SUITES=(
 	selftests-debug stand-in-debug
 )
 # shellcheck disable=SC2034 # scripts/test reads it.
-TEST_SUITES=(rustfmt shellcheck clippy no-user-mr host crate make "${GUEST_SUITES[@]}" kunit)
+TEST_SUITES=(rustfmt shellcheck clippy oldest-kernel no-user-mr host crate make "${GUEST_SUITES[@]}" kunit)
 # shellcheck disable=SC2034 # scripts/soak reads it.
 SOAK_SUITES=(
 	models campaigns slow-debug two-node-debug campaigns-debug fuzz-debug
 	psm3-modes psm3-jobs psm3-faults psm3-gpu no-kernel-mode-debug mpi
 	profiles-debug profile-campaigns-debug profile-psm3-debug breakages-debug
-	older-kernel packages rpm in-tree clone vm
+	older-kernel interim-kernels newest-rustc packages rpm in-tree clone vm
 )
 
 . "${BASH_SOURCE[0]%/*}/stand-in/suites.sh"
@@ -31,6 +31,15 @@ test_shellcheck() {
 test_clippy() {
 	check scripts/build --clippy tools
 	check scripts/build --clippy module
+}
+
+# lint_for_series SERIES
+lint_for_series() {
+	check env "RV_KERNEL_SERIES=$1" scripts/build --kernel headers --clippy module
+}
+
+test_oldest_kernel() {
+	lint_for_series 6.18
 }
 
 test_no_user_mr() {
@@ -166,8 +175,21 @@ soak_mpi() {
 }
 
 soak_older_kernel() {
-	RV_KERNEL_SERIES=7.2 test_selftests
-	RV_KERNEL_SERIES=7.2 test_two_node
+	local series name
+	for series in 6.18 7.0 7.2; do
+		for name in selftests numa two_node psm3; do
+			RV_KERNEL_SERIES=$series "test_$name"
+		done
+	done
+}
+
+soak_interim_kernels() {
+	lint_for_series 6.19
+	lint_for_series 7.1
+}
+
+soak_newest_rustc() {
+	check tests/install/newest-rustc
 }
 
 soak_packages() {
