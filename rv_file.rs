@@ -209,6 +209,9 @@ impl Drop for File {
     fn drop(&mut self) {
         Ring::close(&self.ring);
         if let Some(attachment) = self.attachment.as_ref() {
+            if let Ok(gpu) = attachment.cache.gpu() {
+                gpu.unmap_all();
+            }
             attachment.detach();
             self.node.forget(attachment);
         }

@@ -7,6 +7,7 @@
 #include <linux/device/faux.h>
 #include <linux/dma-buf.h>
 #include <linux/dma-resv.h>
+#include <linux/iommu-dma.h>
 #include <linux/memory_hotplug.h>
 #include <linux/mman.h>
 #include <linux/module.h>
@@ -87,6 +88,14 @@ void rv_helper_sg_set_dma(struct scatterlist *sg, u64 address, u32 len)
 {
 	sg_dma_address(sg) = address;
 	sg_dma_len(sg) = len;
+}
+
+/* Behind an IOMMU whole pages never bounce, and dma_need_sync() cannot tell. */
+bool rv_helper_ib_dma_is_coherent(struct ib_device *device, u64 address)
+{
+	if (device->cc_dma_bounce)
+		return false;
+	return use_dma_iommu(device->dma_device) || !dma_need_sync(device->dma_device, address);
 }
 
 struct device *rv_helper_create_direct_dma_device(const char *name)

@@ -20,6 +20,7 @@ use crate::abstractions::{
     shared::Shared,
     user_pages::{MemlockCharge, PinnedPages},
 };
+use crate::rv_quota::Charge;
 use kernel::{page::PAGE_SIZE, prelude::*};
 #[cfg(CONFIG_INFINIBAND_RV_USER_MR)]
 use {
@@ -115,13 +116,15 @@ impl Backend {
     /// Refuses an access or a size that could never be registered.
     pub(super) fn check(&self, request: &MrParams) -> Result {
         request.verbs_access()?;
+        let mut most = self.device.limits().fast_reg_pages;
         if !request.is_user_mr() {
             self.pool()?;
         } else if request.access & IBV_ACCESS_IS_GPU_ADDR == 0 {
             return Ok(());
+        } else {
+            most = most.min(self.device.quirks().max_user_pd_fast_reg_pages);
         }
-        let most = self.device.limits().fast_reg_pages as usize;
-        if request.range.len() / PAGE_SIZE > most {
+        if request.range.len() / PAGE_SIZE > most as usize {
             return Err(EINVAL);
         }
         Ok(())
@@ -165,6 +168,7 @@ impl Backend {
         pages: DmaBufPages<Import>,
         request: &MrParams,
         allocation: u64,
+        page_list: Charge,
         reclaimer: Reclaimer<'_>,
     ) -> Result<Shared<Mr>> {
         let (device, address) = (&self.device, request.range.start);
@@ -191,6 +195,7 @@ impl Backend {
             kind: Kind::DmaBuf {
                 region,
                 is_user_mr: request.is_user_mr(),
+                _page_list: page_list,
             },
             _charge: Some(charge),
         })

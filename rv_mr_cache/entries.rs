@@ -407,9 +407,8 @@ impl Entries {
         len: u32,
     ) -> Option<(SlotId, Shared<Mr>)> {
         let (id, entry) = self.find(handle).filter(|_| !self.is_closing)?;
-        // Only who holds an entry may go on using pages that the process has lost. A key that
-        // has been revoked would fail the lane.
-        if entry.state != EntryState::Cached && (entry.is_idle() || entry.mr.is_revoked()) {
+        // Only who holds an entry may go on using pages that the process has lost.
+        if entry.state != EntryState::Cached && entry.is_idle() {
             return None;
         }
         let end = address

@@ -35,6 +35,9 @@ use kernel::{
     },
 };
 
+/// The most that a driver allocates for each page of an MR.
+const PAGE_LIST_ENTRY: usize = 16;
+
 /// How a request names an allocation.
 #[derive(Clone, Copy)]
 pub(crate) struct Allocation {
@@ -102,6 +105,17 @@ fn exporter_error(refusal: dma_buf::Refusal) -> Error {
     match error {
         ENOMEM | EINTR | ERESTARTSYS => error,
         _ => in_abi,
+    }
+}
+
+/// Mappings that have left the cache. They are dropped once its `backend` is unlocked.
+#[derive(Default)]
+struct Unmapped(KVec<UserMapping>);
+
+impl Unmapped {
+    fn add(&mut self, mapping: Option<UserMapping>) {
+        // Without memory it is unmapped at once.
+        let _ = mapping.map(|mapping| self.0.push(mapping, GFP_KERNEL_ACCOUNT));
     }
 }
 
@@ -176,6 +190,7 @@ impl GpuCache {
 
         let own = Some(cache);
         let reclaimer = Reclaimer { own, sharers };
+        let mut unmapped = Unmapped::default();
         let mut backend = cache.backend.lock();
         let backend = (*backend).as_mut().map_err(|error| *error)?;
         let pin = || {
@@ -185,12 +200,16 @@ impl GpuCache {
         let pages = pin().map_err(failed_pin)?;
         let register = || -> Result<_> {
             let node = cache.reserve()?;
-            let mr = backend.register_dma_buf(pages, request, allocation.id, reclaimer)?;
+            // A buffer counts once, however many MRs overlap in it.
+            let bytes = range.len() / PAGE_SIZE * PAGE_LIST_ENTRY;
+            let list = self.quota.charge(Resource::QueueBytes, bytes)?;
+            let mr = backend.register_dma_buf(pages, request, allocation.id, list, reclaimer)?;
             Ok((node, mr))
         };
         let (node, mr) = register().inspect_err(|_| cache.count_failure())?;
         let insert = |entries: &mut Entries| entries.insert_mr(request, mr, node);
-        cache.insert(range, insert).map(Self::mark)
+        let keys = cache.insert(range, |mapping| unmapped.add(mapping), insert);
+        keys.map(Self::mark)
     }
 
     /// Counts a failure, unless the call will start again.
@@ -203,9 +222,9 @@ impl GpuCache {
     }
 
     /// Takes the entries of other allocations out of `range`.
-    fn remove_stale(&self, range: Interval, allocation: u64) {
-        let take = |entries: &mut Entries| entries.take_stale(range, allocation);
-        while self.cache.state.release(take).is_some() {}
+    fn remove_stale(&self, mut range: Interval, allocation: u64) {
+        let mut take = |entries: &mut Entries| entries.take_stale(&mut range, allocation);
+        while self.cache.state.release(&mut take).is_some() {}
     }
 
     /// Pins `buffer` for `device`, unless an entry has done so already.
@@ -260,17 +279,33 @@ impl GpuCache {
         let failed = |error| self.fail(error, |counters| counters.mappings.failed += 1);
         // This waits for the process's `mmap_lock`, so it must not keep the device.
         let mapping = UserMapping::new(&buffer, range.len()).map_err(failed)?;
-        let backend = cache.backend.lock();
-        if matches!(*backend, Err(ENXIO)) {
-            drop(backend);
-            return Err(EINVAL);
-        }
-        let nodes = || Ok([cache.reserve()?, Node::new()?]);
-        let nodes = nodes().map_err(failed)?;
         let mr = Mr::mapping(mapping, allocation.id).map_err(failed)?;
-        cache.state.release(Entries::evict_for_mapping);
+        let mut unmapped = Unmapped::default();
+        let backend = cache.backend.lock();
+        let reserve = || Ok([cache.reserve()?, Node::new()?]);
+        let nodes = match *backend {
+            Err(ENXIO) => Err(EINVAL),
+            _ => reserve().map_err(failed),
+        };
+        let nodes = match nodes {
+            Ok(nodes) => nodes,
+            Err(error) => {
+                unmapped.add(Mr::release(mr));
+                return Err(error);
+            }
+        };
+        let evict = Entries::evict_for_mapping;
+        let evicted = cache.state.release_keeping_mapping(evict);
+        unmapped.add(evicted.and_then(|(_, mapping)| mapping));
         let insert = |entries: &mut Entries| entries.insert_mapping(range, access, mr, nodes);
-        cache.insert(range, insert).inspect_err(count_refusal)
+        let address = cache.insert(range, |mapping| unmapped.add(mapping), insert);
+        address.inspect_err(count_refusal)
+    }
+
+    /// Evicts every mapping. A closing file does that first, so that no device's removal waits
+    /// for the process's `mmap_lock`.
+    pub(crate) fn unmap_all(&self) {
+        while self.cache.state.release(Entries::evict_mapping).is_some() {}
     }
 
     pub(super) fn count_write(&self, is_from_gpu: bool, len: u32) {

@@ -14,6 +14,7 @@ use super::{
 };
 use crate::{
     abstractions::{
+        dma_buf::UserMapping,
         interval_tree::{Interval, Node},
         mmu_notifier::Epoch,
         shared::Shared,
@@ -88,13 +89,9 @@ impl Cache {
             Ok((node, backend.register(pages, request, reclaimer)?))
         };
         let (node, mr) = register().inspect_err(|_| self.count_failure())?;
-        self.insert(request.range, |entries| {
-            entries.insert(
-                request,
-                mr,
-                node,
-                self.state.space.is_unchanged_since(epoch),
-            )
+        self.insert(request.range, drop, |entries| {
+            let is_unchanged = self.state.space.is_unchanged_since(epoch);
+            entries.insert(request, mr, node, is_unchanged)
         })
     }
 
@@ -170,19 +167,22 @@ impl Cache {
     }
 
     /// Evicts what has to go, and has `add` add the entry. The caller keeps other misses from
-    /// adding any.
+    /// adding any, and gets the mappings that go.
     pub(super) fn insert<R>(
         &self,
         range: Interval,
+        mut unmap: impl FnMut(Option<UserMapping>),
         add: impl FnOnce(&mut Entries) -> Result<R, Shared<Mr>>,
     ) -> Result<R> {
         let evict = |entries: &mut Entries| {
             let helps = !entries.has_room_for(range) && entries.could_make_room_for(range);
             helps.then(|| entries.evict_for_room())?
         };
-        while self.state.release(evict).is_some() {}
+        while let Some((_, mapping)) = self.state.release_keeping_mapping(evict) {
+            unmap(mapping);
+        }
         CacheState::update(&self.state, add).map_err(|mr| {
-            Mr::release(mr);
+            unmap(Mr::release(mr));
             ENOMEM
         })
     }

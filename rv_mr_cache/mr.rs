@@ -15,6 +15,7 @@ use crate::abstractions::{
     shared::Shared,
     user_pages::PageId,
 };
+use crate::rv_quota::Charge;
 use kernel::prelude::*;
 
 pub(super) enum Kind {
@@ -31,6 +32,7 @@ pub(super) enum Kind {
     DmaBuf {
         region: DmaBufRegion<Import>,
         is_user_mr: bool,
+        _page_list: Charge,
     },
     Mapping(UserMapping),
 }
@@ -57,12 +59,16 @@ impl Mr {
         })
     }
 
-    /// The region, if the job's lanes can send from it.
+    /// The region, if the job's lanes can send from it. A revoked key may be another MR's by now.
     #[inline]
     pub(super) fn region(&self) -> Option<&Region> {
         match &self.kind {
             Kind::Kernel { region, .. } => Some(region),
-            Kind::DmaBuf { region, is_user_mr } if !is_user_mr => Some(region),
+            Kind::DmaBuf {
+                region,
+                is_user_mr: false,
+                ..
+            } if !region.buffer().is_revoked() => Some(region),
             _ => None,
         }
     }
@@ -99,10 +105,11 @@ impl Mr {
     }
 
     /// Kills the keys and unpins the memory, before it returns unless a write still holds them.
-    pub(super) fn release(this: Shared<Self>) {
-        let Some(mr) = Shared::into_inner(this) else {
-            return;
-        };
+    ///
+    /// A mapping is returned instead. Dropping it waits for the process's `mmap_lock`, which
+    /// whoever keeps a device must not do.
+    pub(super) fn release(this: Shared<Self>) -> Option<UserMapping> {
+        let mr = Shared::into_inner(this)?;
         match mr.kind {
             Kind::Kernel {
                 region,
@@ -112,7 +119,8 @@ impl Mr {
             #[cfg(CONFIG_INFINIBAND_RV_USER_MR)]
             Kind::User { region, .. } => drop(region),
             Kind::DmaBuf { region, .. } => region.release(),
-            Kind::Mapping(mapping) => drop(mapping),
+            Kind::Mapping(mapping) => return Some(mapping),
         }
+        None
     }
 }

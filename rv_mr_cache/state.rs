@@ -12,6 +12,7 @@ use super::{
 };
 use crate::abstractions::{
     actor::{Actor, Task},
+    dma_buf::UserMapping,
     interval_tree::Interval,
     lock::{new_spinlock_bh, SpinLockBh, SpinLockBhGuard},
     mmu_notifier::{AddressSpace, Change, Observer},
@@ -84,11 +85,19 @@ impl CacheState {
         &self,
         choose: impl FnOnce(&mut Entries) -> Option<Victim>,
     ) -> Option<Interval> {
+        self.release_keeping_mapping(choose).map(|(range, _)| range)
+    }
+
+    /// The same, but leaves a mapping for the caller to drop.
+    pub(super) fn release_keeping_mapping(
+        &self,
+        choose: impl FnOnce(&mut Entries) -> Option<Victim>,
+    ) -> Option<(Interval, Option<UserMapping>)> {
         let Victim { id, range, mr } = choose(&mut self.lock())?;
-        Mr::release(mr);
+        let mapping = Mr::release(mr);
         self.lock().end_release(id, range);
         self.released.notify_all();
-        Some(range)
+        Some((range, mapping))
     }
 
     /// If another thread is releasing an entry in `range`, waits a step and returns true.
@@ -121,7 +130,7 @@ impl CacheState {
         }
         let rest = core::mem::replace(&mut *entries, Entries::new(0, 0));
         drop(entries);
-        rest.into_mrs().for_each(Mr::release);
+        rest.into_mrs().filter_map(Mr::release).for_each(drop);
     }
 
     /// Whether the process still has the pages of `entry`. If not, the entry is invalidated.

@@ -24,7 +24,7 @@ pub(crate) enum Stop {
 }
 
 /// Whoever has a device use a buffer.
-pub(crate) trait Importer: Send + Sync {
+pub(crate) trait Importer: Send + Sync + 'static {
     /// The device to map for.
     fn device(&self) -> &Device<Bound>;
 

@@ -67,6 +67,18 @@ struct RdmaImporter<O> {
     direct: Option<Arc<DirectDevice>>,
 }
 
+impl<O> RdmaImporter<O> {
+    /// Whole pages of the mapping as an MR takes them, unless the device would get only a copy.
+    fn for_device(&self, part: Segment) -> Option<Segment> {
+        match &self.direct {
+            Some(direct) => direct.to_virtual(part),
+            // SAFETY: The device is valid, and not a software one. Any address is allowed.
+            None => unsafe { bindings::ib_dma_is_coherent(self.device.as_raw(), part.address) }
+                .then_some(part),
+        }
+    }
+}
+
 impl<O: RevocationObserver> Importer for RdmaImporter<O> {
     fn device(&self) -> &device::Device<Bound> {
         match &self.direct {
@@ -210,7 +222,8 @@ impl<O: RevocationObserver> DmaBufPages<O> {
     /// Waits until the exporter has the contents in place, and finds `len` bytes from `offset`.
     ///
     /// `EACCES` if the buffer was not opened for `access`, and `EFAULT` if the device cannot reach
-    /// those bytes as whole pages. A signal gives `ERESTARTSYS`, and the device's removal `ENXIO`.
+    /// those bytes in place as whole pages. A signal gives `ERESTARTSYS`, and the device's removal
+    /// `ENXIO`.
     pub(crate) fn new(
         buffer: ImportedBuffer<O>,
         offset: usize,
@@ -236,10 +249,7 @@ impl<O: RevocationObserver> DmaBufPages<O> {
         // SAFETY: The list has `count` entries, which is not 0.
         unsafe { bindings::sg_init_table(list.as_mut_ptr(), count) };
         for (entry, part) in list.iter_mut().zip(parts) {
-            let part = match &attachment.direct {
-                Some(direct) => direct.to_virtual(part).ok_or(EFAULT)?,
-                None => part,
-            };
+            let part = attachment.for_device(part).ok_or(EFAULT)?;
             // SAFETY: The entry is ours.
             unsafe { bindings::sg_set_dma(entry, part.address, part.len) };
         }

@@ -9,6 +9,8 @@ use crate::abstractions::bindings;
 pub(crate) struct Quirks {
     /// The longest page list that a fast registration gets right, whatever the device claims.
     pub(crate) max_fast_reg_pages: u32,
+    /// The same in a process's PD.
+    pub(crate) max_user_pd_fast_reg_pages: u32,
     /// A local invalidation can complete while a peer's write is still being copied. Only
     /// deregistration waits for that.
     pub(crate) invalidation_leaves_copies_running: bool,
@@ -44,6 +46,11 @@ impl Quirks {
             max_fast_reg_pages: match driver {
                 // It may give a longer list two levels, but tells the device that it has one.
                 bindings::RDMA_DRIVER_IRDMA => 512,
+                _ => u32::MAX,
+            },
+            max_user_pd_fast_reg_pages: match driver {
+                // It reads a longer list with the PD's DMA key, which only a kernel PD has.
+                bindings::RDMA_DRIVER_MLX5 => 8,
                 _ => u32::MAX,
             },
             invalidation_leaves_copies_running: is_software,

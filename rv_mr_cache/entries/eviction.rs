@@ -195,6 +195,12 @@ impl Entries {
         self.evict_changed_or(self.oldest_of_kind(false))
     }
 
+    /// Evicts the mapping that the process has lowest.
+    pub(crate) fn evict_mapping(&mut self) -> Option<Victim> {
+        let id = self.mappings.overlapping(Interval::ALL).next()?;
+        self.evict(id)
+    }
+
     /// Evicts the oldest mapping if there may be no more.
     pub(crate) fn evict_for_mapping(&mut self) -> Option<Victim> {
         let is_full = self.gpu.mappings.count >= MAX_MAPPINGS;

@@ -38,6 +38,13 @@ impl Entries {
         self.trees.cached.overlapping(range).find(is_wanted)
     }
 
+    /// The same, and moves the start of `rest` up to it, so that the next search is short.
+    fn find_next(&self, rest: &mut Interval, wanted: impl Fn(&Entry) -> bool) -> Option<SlotId> {
+        let id = self.find_cached(*rest, wanted)?;
+        rest.start = rest.start.max(self.table.get(id)?.1.range.start);
+        Some(id)
+    }
+
     /// A mapping, or else an MR, of that allocation which holds `range` and has that `access`.
     #[inline(always)]
     fn find_serving(
@@ -115,7 +122,9 @@ impl Entries {
         gpu.max_mr_bytes = (all.cache_size - gpu.mappings.cache_size).max(gpu.max_mr_bytes);
         gpu.max_mr_count = (all.count - gpu.mappings.count).max(gpu.max_mr_count);
         // A revocation may have come before there was an entry to find.
-        self.invalidate_revoked(request.range);
+        if let Some((id, _)) = self.find(keys.handle).filter(|it| it.1.mr.is_revoked()) {
+            self.invalidate_mr(id);
+        }
         Ok(keys)
     }
 
@@ -167,16 +176,16 @@ impl Entries {
     }
 
     /// Makes sure that no MR in `range` whose buffer has been revoked gives another hit.
-    pub(crate) fn invalidate_revoked(&mut self, range: Interval) {
-        while let Some(id) = self.find_cached(range, |entry| entry.mr.is_revoked()) {
+    pub(crate) fn invalidate_revoked(&mut self, mut range: Interval) {
+        while let Some(id) = self.find_next(&mut range, |entry| entry.mr.is_revoked()) {
             self.invalidate_mr(id);
         }
     }
 
-    /// An idle entry in `range` that is of another allocation. Those in use give no more hits.
-    pub(crate) fn take_stale(&mut self, range: Interval, allocation: u64) -> Option<Victim> {
+    /// An idle entry in `rest` that is of another allocation. Those in use give no more hits.
+    pub(crate) fn take_stale(&mut self, rest: &mut Interval, allocation: u64) -> Option<Victim> {
         loop {
-            let id = self.find_cached(range, |entry| entry.mr.allocation != allocation)?;
+            let id = self.find_next(rest, |entry| entry.mr.allocation != allocation)?;
             if self.is_idle(&id) {
                 return self.remove_idle(id);
             }

@@ -163,11 +163,17 @@ fn revocation_kills_every_key(env: &Env) {
     assert_eq!(exporter.in_use(), [1; 3]);
 }
 
-/// Writes go into the buffer in some rounds, and come from it in the others.
+/// Writes go into the buffer in some rounds, and come from it in the others. Some wait for a QP.
 fn revocation_under_traffic(env: &Env) {
     const PAGES: u64 = 32;
     let exporter = Exporter::load();
-    let pair = gpu_pair(&env.ports, &env.new_job());
+    let config = Config {
+        lanes: 4,
+        queue_depth: 128,
+        ring_slots: 1024,
+        ..env.new_job()
+    };
+    let pair = gpu_pair(&env.ports, &config);
     let Pair { server, client } = &pair;
     let host = pages(PAGES);
     let host_mrs = [server, client].map(|end| end.register(&host));
@@ -189,7 +195,7 @@ fn revocation_under_traffic(env: &Env) {
             });
             let (mut in_flight, mut is_over) = (0, false);
             while !is_over || in_flight != 0 {
-                while !is_over && in_flight < 8 {
+                while !is_over && in_flight < 96 {
                     match client.file.post(write) {
                         Ok(_) => in_flight += 1,
                         Err(Errno::EAGAIN) if in_flight == 0 => thread::yield_now(),
