@@ -62,15 +62,13 @@ impl GpuMemory {
     /// The input of REG_MEM, or `None` if `range` is not within the memory.
     fn request(&self, range: Range<u64>, access: u32) -> Option<rv_mem_params_in> {
         let (base, length) = (self.addresses.start, range.end.checked_sub(range.start)?);
-        (range.end <= self.len()).then(|| rv_mem_params_in {
+        let input = (range.end <= self.len()).then(|| rv_mem_params_in {
             addr: base + range.start,
             length,
             access: access | IBV_ACCESS_IS_GPU_ADDR,
-            ipc_handle: self.dma_buf.as_raw_fd() as u32,
-            alloc_id: base,
-            base_addr: base,
             ..Default::default()
-        })
+        })?;
+        Some(input.with_allocation(self.dma_buf.as_raw_fd() as u32, base, base))
     }
 }
 

@@ -22,5 +22,8 @@ compile_error!("this architecture encodes ioctl numbers in another way than thes
 
 include!("sys/bindings.rs");
 
+mod gpu_members;
+pub use gpu_members::{GpuAllocation, GpuCacheSize, GpuVersion};
+
 #[cfg(test)]
 mod tests;

@@ -61,11 +61,9 @@ pub fn hit(machine: &Machine) -> Result<Vec<Figure>> {
         addr: DEVICE_ADDRESS,
         length: PAGE,
         access: WRITABLE | IBV_ACCESS_IS_GPU_ADDR,
-        ipc_handle: memory.fd.as_raw_fd() as u32,
-        alloc_id: 1,
-        base_addr: DEVICE_ADDRESS,
         ..Default::default()
     };
+    let input = input.with_allocation(memory.fd.as_raw_fd() as u32, 1, DEVICE_ADDRESS);
     let call = || register_and_release(&file, input);
     let figures = beside_host_hit(machine, &file, "gpu-hit", call)?;
     expect("GPU hits", file.gpu_cache_stats()?.hit_reg, HITS)?;

@@ -22,20 +22,19 @@ fn registration() -> rv_mem_params_in {
         addr: MIB,
         length: PAGE,
         access: GPU_KERNEL,
-        ipc_handle: 1,
         ..Default::default()
     }
+    .with_allocation(1, 0, 0)
 }
 
 fn declare(file: &raw::File, capability: u64, minor: u16) -> raw::Result<rv_capability_params> {
-    file.capability(rv_capability_params {
+    let params = rv_capability_params {
         major_rev: 1,
         minor_rev: 6,
-        gpu_major_rev: 1,
-        gpu_minor_rev: minor,
         capability,
         ..Default::default()
-    })
+    };
+    file.capability(params.with_gpu_version(1, minor))
 }
 
 fn version_is_checked_only_with_a_gpu_bit(_: &Env) {
@@ -96,9 +95,9 @@ fn gpu_only_mode(env: &Env) {
     let (file, buffer) = (open_gpu(), pages(1));
     let mut params = rv_attach_params_in {
         rdma_mode: RV_RDMA_MODE_GPU_ONLY as u8,
-        gpu_cache_size: 5,
         ..Default::default()
     };
+    params.gpu_cache_size = 5;
     assert_errno!(file.attach(params), EINVAL);
     params.dev_name[0] = b'?' as _;
     assert_fields!(file.attach(params).unwrap(), rv_index: 0xffff);

@@ -303,11 +303,8 @@ fn read_only_descriptor(env: &Env) {
     let Pair { server, client } = &pair;
     let (names, read_only) = (Allocation::udmabuf(1), heap_buffer(1, libc::O_RDONLY));
     let (ipc_handle, pd) = (read_only.as_raw_fd() as u32, new_pd(&client.port));
-    let register = |input| {
-        let input = rv_mem_params_in {
-            ipc_handle,
-            ..input
-        };
+    let register = |mut input: rv_mem_params_in| {
+        input.ipc_handle = ipc_handle;
         reg_mem(&client.file, input)
     };
     let source = register(changed(names.kernel_mr(0, PAGE), |p| p.access &= !3)).unwrap();

@@ -11,14 +11,14 @@ pub const CAP_DMA_BUF_GPU: u64 = RV_CAP_GPU_DIRECT as u64 | RV_CAP_INTEL_GPU;
 impl File {
     /// CAPABILITY, declaring the GPU version of the header too. A GPU cache needs that.
     pub fn negotiate_gpu(&self) -> Result<rv_capability_params> {
-        self.capability(rv_capability_params {
+        let params = rv_capability_params {
             major_rev: RV_ABI_VER_MAJOR as u16,
             minor_rev: RV_ABI_VER_MINOR as u16,
-            gpu_major_rev: RV_GPU_ABI_VER_MAJOR as u16,
-            gpu_minor_rev: RV_GPU_ABI_VER_MINOR as u16,
             capability: CAP_DMA_BUF_GPU,
             ..Default::default()
-        })
+        };
+        let (major, minor) = (RV_GPU_ABI_VER_MAJOR as u16, RV_GPU_ABI_VER_MINOR as u16);
+        self.capability(params.with_gpu_version(major, minor))
     }
 
     /// ATTACH, with `RV_RDMA_MODE_GPU` added to the mode.

@@ -185,8 +185,7 @@ pub struct ib_uverbs_ah_attr {
 pub struct rv_capability_params {
     pub major_rev: __u16,
     pub minor_rev: __u16,
-    pub gpu_major_rev: __u16,
-    pub gpu_minor_rev: __u16,
+    pub pad: __u32,
     pub capability: __u64,
     pub resv2: [__u64; 6usize],
 }
@@ -207,7 +206,7 @@ pub struct rv_attach_params_in {
     pub job_key: [__u8; 16usize],
     pub job_key_len: __u8,
     pub resv3: [__u8; 3usize],
-    pub gpu_cache_size: __u32,
+    pub pad: __u32,
     pub service_id: __u64,
     pub context: __u64,
     pub cq_entries: __u32,
@@ -243,7 +242,7 @@ pub struct rv_attach_params_in_r5 {
     pub job_key: [__u8; 16usize],
     pub job_key_len: __u8,
     pub resv3: [__u8; 3usize],
-    pub gpu_cache_size: __u32,
+    pub pad: __u32,
     pub service_id: __u64,
     pub context: __u64,
     pub cq_entries: __u32,
@@ -348,11 +347,11 @@ pub struct rv_mem_params_in {
     pub addr: __u64,
     pub length: __u64,
     pub access: __u32,
-    pub ipc_handle: __u32,
+    pub pad: __u32,
     pub ulen: __u64,
     pub udata: *mut ::std::os::raw::c_void,
-    pub alloc_id: __u64,
-    pub base_addr: __u64,
+    pub pad2: __u64,
+    pub pad3: __u64,
 }
 impl Default for rv_mem_params_in {
     fn default() -> Self {

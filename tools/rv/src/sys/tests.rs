@@ -119,14 +119,10 @@ fn gpu_memory() {
     assert_eq!(RV_IOCTL_GPU_PIN_MMAP_R0, 0xc018_1bf5);
     assert_eq!(RV_IOCTL_GPU_GET_CACHE_STATS, 0x81b0_1bef);
     assert_layout! {
-        rv_capability_params 64 { gpu_major_rev 4 gpu_minor_rev 6 }
-        rv_attach_params_in 160 { gpu_cache_size 116 }
-        rv_attach_params_in_r5 152 { gpu_cache_size 116 }
         rv_attach_params_out_gpu 32 {
             rv_index 0 mr_cache_size 4 q_depth 8 reconnect_timeout 12 gpu_cache_size 16
             max_fmr_size 24
         }
-        rv_mem_params_in 64 { ipc_handle 28 alloc_id 48 base_addr 56 }
         rv_gpu_mem_params_in 32 { gpu_buf_size 0 gpu_buf_addr 8 access 16 ipc_handle 20 alloc_id 24 }
         rv_gpu_mem_params_out 16 { host_buf_addr 0 phys_addr 8 }
         rv_gpu_cache_stats_params_out 432 {
@@ -138,4 +134,27 @@ fn gpu_memory() {
             gpu_post_write 416 gpu_post_write_bytes 424
         }
     }
+}
+
+#[test]
+fn padding_keeps_its_names_beside_those_for_gpus() {
+    assert_layout! {
+        rv_capability_params 64 { pad 4 }
+        rv_attach_params_in 160 { pad 116 }
+        rv_attach_params_in_r5 152 { pad 116 }
+        rv_mem_params_in 64 { pad 28 pad2 48 pad3 56 }
+    }
+    let version = rv_capability_params::default().with_gpu_version(0x0101, 0x0505);
+    assert_eq!(version.pad.to_ne_bytes(), [1, 1, 5, 5]);
+    assert_eq!(rv_attach_params_in::default().with_gpu_cache_size(7).pad, 7);
+    let expected = rv_mem_params_in {
+        pad: 1,
+        pad2: 2,
+        pad3: 3,
+        ..Default::default()
+    };
+    assert_eq!(
+        rv_mem_params_in::default().with_allocation(1, 2, 3),
+        expected
+    );
 }
