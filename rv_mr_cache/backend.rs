@@ -13,7 +13,7 @@ use crate::abstractions::{
     rdma::{
         address::Address,
         device::Device,
-        dma_buf_mr::{DmaBufPages, DmaBufRegion},
+        dma_buf_mr::DmaBufPages,
         mr::{Access, MappedPages},
     },
     rv::uapi::{IBV_ACCESS_IS_GPU_ADDR, IBV_ACCESS_KERNEL},
@@ -25,7 +25,10 @@ use kernel::{page::PAGE_SIZE, prelude::*};
 #[cfg(CONFIG_INFINIBAND_RV_USER_MR)]
 use {
     super::user::{UserPd, UserQp},
-    crate::abstractions::{rdma::mr::FastMr, user_pages::Memlock},
+    crate::abstractions::{
+        rdma::{dma_buf_mr::DmaBufRegion, mr::FastMr},
+        user_pages::Memlock,
+    },
 };
 
 /// What a cache registers memory with.
