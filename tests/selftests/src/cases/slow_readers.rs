@@ -236,7 +236,9 @@ fn barrier_outlasts_further_failures(env: &Env) {
     };
     let posted = break_with_events_held(client, server, 1);
     for ((from, to), before) in others.both_ways().into_iter().zip(2..) {
+        // A server does not count a connection that breaks before its RTU is handled.
         from.wait_counts(before);
+        to.wait_counts(before);
         assert_fields!(others.break_and_recover(from, to), conn_count: before);
         assert_eq!(count(client), 1);
     }
