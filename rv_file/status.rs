@@ -200,6 +200,7 @@ impl File {
             time_ns: now().as_nanos() as u64,
             recoveries: RECOVERIES.load(Relaxed),
             failures: FAILURES.load(Relaxed),
+            ..Default::default()
         })?;
         let devices = self.node.visible_devices()?;
         for (number, adapter) in &devices {

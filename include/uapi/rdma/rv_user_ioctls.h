@@ -57,6 +57,8 @@
 #define RV_CAP_POLL		(1ULL << 33)	/* poll(2) and epoll(7) */
 #define RV_CAP_CONN_RELEASE	(1ULL << 34)	/* RV_IOCTL_CONN_RELEASE */
 #define RV_CAP_STATUS		(1ULL << 35)	/* RV_IOCTL_STATUS */
+#define RV_CAP_REFUSAL		(1ULL << 36)	/* RV_IOCTL_GET_REFUSAL */
+#define RV_CAP_HISTORY		(1ULL << 37)	/* RV_IOCTL_HISTORY, RV_IOCTL_WATCH */
 /* A caller that sets any of these declares its GPU version too. */
 #define RV_CAP_INTEL_GPU	(1ULL << 61)	/* GPU memory is named by a dma-buf */
 #define RV_CAP_NVIDIA_GPU	(1ULL << 62)	/* by its address alone: never offered */
@@ -696,6 +698,64 @@ struct rv_event_stats_params_out {
 	__u64 recv_write_bytes;
 };
 
+/* Why ATTACH, REG_MEM, CONN_CREATE or CONN_CONNECT has failed */
+
+#define RV_REFUSED_ARGUMENT	1	/* no call could succeed with it */
+#define RV_REFUSED_STATE	2	/* the file is not ready for this call */
+#define RV_REFUSED_UNSUPPORTED	3	/* by the device, or the module's settings */
+#define RV_REFUSED_NO_DEVICE	4	/* it is unknown, or has been removed */
+#define RV_REFUSED_ADDRESS	5	/* the port does not have that GID */
+#define RV_REFUSED_NAMESPACE	6	/* it belongs to another network namespace */
+#define RV_REFUSED_MISMATCH	7	/* another rank has asked for something else */
+#define RV_REFUSED_MR_SIZE	8	/* max_fmr_size */
+#define RV_REFUSED_CACHE_SIZE	9	/* mr_cache_size or gpu_cache_size */
+#define RV_REFUSED_MEMLOCK	10	/* RLIMIT_MEMLOCK */
+#define RV_REFUSED_CGROUP	11	/* hca_object in rdma.max */
+#define RV_REFUSED_LIMIT	12	/* one of rv's own, such as mr_user_limit */
+#define RV_REFUSED_PAGES	13	/* the memory cannot be pinned */
+#define RV_REFUSED_NO_MEMORY	14	/* the kernel or the memory cgroup has none */
+#define RV_REFUSED_DRIVER	15	/* the device is full, or has failed */
+
+/* Which of its numbers a refusal has. Its message gives their unit. */
+#define RV_NUMBERS_NONE		0
+#define RV_NUMBERS_VALUE	1	/* value alone */
+#define RV_NUMBERS_LIMIT	2	/* value is above limit */
+#define RV_NUMBERS_EXPECTED	3	/* value must equal limit */
+
+/* All of it is zero if there has been none. */
+struct rv_refusal {
+	__u64 count;		/* how many there have been; this is the latest */
+	__u64 time_ns;		/* since boot */
+	__u64 value;
+	__u64 limit;
+	__u32 numbers;		/* RV_NUMBERS_* */
+	__u32 command;		/* the RV_IOCTL_* as it was called */
+	__u32 error;		/* a positive errno */
+	__u32 cause;		/* RV_REFUSED_* */
+	__u32 tid;		/* the thread that was refused, as it knows itself */
+	__u32 resv;
+	char message[128];	/* one of a fixed set, in words that may change */
+};
+
+/* Why a lane has lost its connection, or has not got one */
+
+#define RV_FAULT_UNREACHABLE	1	/* the peer does not answer */
+#define RV_FAULT_LOCAL		2	/* this node's port, device or driver */
+#define RV_FAULT_PEER		3	/* the peer has reported a fault of its own */
+#define RV_FAULT_QP		4	/* any other error of the QP */
+#define RV_FAULT_NO_JOB		5	/* the job is not, or no longer, at the peer */
+#define RV_FAULT_SETTINGS	6	/* the two ends were started with different ones */
+#define RV_FAULT_PROGRAM	7	/* a process has used a bad key or address */
+
+/* All of it is zero if there has been none. */
+struct rv_fault {
+	__u64 time_ns;		/* since boot */
+	__u8 rem_gid[16];	/* this and the next: as in rv_status_conn */
+	__u32 rem_lid;
+	__u32 cause;		/* RV_FAULT_* */
+	char message[160];	/* in words that may change */
+};
+
 /*
  * The state of the node, as a series of records. Each belongs to the latest one
  * of its parent's type. Skip unknown types, and the unknown end of a record.
@@ -710,6 +770,10 @@ struct rv_event_stats_params_out {
 #define RV_STATUS_LANE		6	/* of a connection */
 #define RV_STATUS_CACHE		7	/* of a device: a rank in USER mode */
 #define RV_STATUS_GPU_CACHE	8	/* of the node */
+#define RV_STATUS_FILE		9	/* of the node */
+#define RV_STATUS_FAULTS	10	/* of the node */
+#define RV_STATUS_SUMMARY	11	/* of a job or a notice; in HISTORY, of the node */
+#define RV_STATUS_NOTICE	12	/* of the node, in WATCH */
 
 struct rv_status_record {
 	__u32 type;		/* RV_STATUS_* */
@@ -723,6 +787,8 @@ struct rv_status_node {
 	__u64 time_ns;		/* since boot, as is error_time_ns */
 	__u64 recoveries;	/* of any user's lanes, since the module loaded */
 	__u64 failures;		/* likewise: for good, other than by a close */
+	__u64 killed_ranks;	/* likewise: those that a signal has ended */
+	__u64 mr_user_limit;	/* that parameter, in bytes */
 };
 
 struct rv_status_device {
@@ -792,9 +858,103 @@ struct rv_status_lane {
 	__u64 error_time_ns;	/* 0 if there has been no error */
 	char error[96];		/* the last one, in words that may change */
 	struct rv_conn_get_stats_params_out stats;
+	/* A sample of the writes that succeeded, from the QP's post to completion */
+	__u64 timed_writes;
+	__u64 write_time_ns;	/* of all of those together */
+	__u64 max_write_time_ns;
 };
 
-/* The call returns the length of the series, and stores it only if it fits. */
+#define RV_FILE_CALLER		(1U << 0)	/* it is making this call */
+#define RV_FILE_WATCHING	(1U << 1)	/* RV_IOCTL_WATCH */
+
+/* An open file. Each keeps the module loaded. */
+struct rv_status_file {
+	struct rv_status_record record;
+	__u64 id;		/* as in rv_status_rank; 0 unless it has attached */
+	char comm[16];		/* this and the next two: of whoever opened it */
+	__u32 pid;
+	__u32 uid;
+	__u32 flags;		/* RV_FILE_* */
+	__u32 resv;
+	struct rv_refusal refusal;
+};
+
+#define RV_MAX_FAULT_PEERS 256
+
+/*
+ * The lanes of any user that have recovered or failed for one cause. There is a
+ * record for each cause, with all peers together. CAP_NET_ADMIN also gets the
+ * RV_MAX_FAULT_PEERS pairs of a peer and a cause that were counted most lately.
+ */
+struct rv_status_faults {
+	struct rv_status_record record;
+	__u8 rem_gid[16];	/* this and the next: both zero for all peers */
+	__u32 rem_lid;
+	__u32 cause;		/* RV_FAULT_* */
+	__u64 recoveries;
+	__u64 failures;
+	__u64 recovery_time_ns;	/* of the latest, since boot; 0 if none */
+	__u64 failure_time_ns;
+};
+
+#define RV_SUMMARY_DEVICE_REMOVED (1U << 0)
+
+/* What is remembered of a job. */
+struct rv_status_summary {
+	struct rv_status_record record;
+	__u64 id;		/* this and the next three: as in rv_status_job */
+	__u8 loc_gid[16];
+	__u32 uid;
+	__u32 port_num;
+	char device[RV_MAX_DEV_NAME_LEN];
+	char comm[16];		/* this and the next: of its first rank */
+	char cgroup[256];	/* cut short if need be */
+	__u64 start_time_ns;	/* since boot */
+	__u64 end_time_ns;	/* 0 while it runs */
+	__u32 flags;		/* RV_SUMMARY_* */
+	__u32 ranks;		/* that have ever attached */
+	__u64 max_pinned;	/* bytes of host memory, of all ranks at once */
+	/* Of the connections that have closed, so complete once it has ended */
+	__u64 connections;
+	__u64 sent_writes;
+	__u64 sent_bytes;
+	__u64 failed_writes;
+	__u64 recv_writes;
+	__u64 recv_bytes;
+	__u64 recoveries;	/* of lanes, as in rv_status_node */
+	__u64 failures;
+	__u32 killed_ranks;
+	__u32 kill_signal;	/* this and the next: of the first of those */
+	__u64 kill_time_ns;
+	struct rv_fault first_failure;	/* for good */
+	struct rv_fault last_fault;	/* the latest that a lane tried to recover from */
+	struct rv_refusal refusal;	/* of any rank */
+};
+
+#define RV_NOTICE_STARTED	1
+#define RV_NOTICE_ENDED		2
+#define RV_NOTICE_RECOVERED	3	/* all lanes to a peer are back */
+#define RV_NOTICE_FAILED	4	/* the first lane to a peer, for good */
+
+/* Something that has happened to the job whose summary follows. */
+struct rv_status_notice {
+	struct rv_status_record record;
+	__u64 time_ns;		/* since boot */
+	__u64 lost;		/* notices that this file has missed, in all */
+	__u32 kind;		/* RV_NOTICE_* */
+	__u32 resv;
+	struct rv_fault fault;	/* for the last two kinds */
+};
+
+/* A buffer for WATCH must be at least so long. */
+#define RV_MIN_WATCH_SIZE 4096
+
+/*
+ * Each call returns the length of its series. STATUS and HISTORY store it only
+ * if it fits. WATCH takes as many waiting notices as fit, and never waits: its
+ * first call subscribes the file, which poll(2) then finds readable while any
+ * wait. A file cannot both watch and attach.
+ */
 struct rv_status_params {
 	__u64 buffer;		/* address */
 	__u32 size;
@@ -843,6 +1003,9 @@ struct rv_status_params {
 #define RV_IOCTL_POST_BATCH	_IOW(RV_MAGIC, 0xd0, struct rv_post_batch_params)
 #define RV_IOCTL_CONN_RELEASE	_IOW(RV_MAGIC, 0xd1, struct rv_conn_release_params)
 #define RV_IOCTL_STATUS		_IOW(RV_MAGIC, 0xd2, struct rv_status_params)
+#define RV_IOCTL_GET_REFUSAL	_IOR(RV_MAGIC, 0xd3, struct rv_refusal)
+#define RV_IOCTL_HISTORY	_IOW(RV_MAGIC, 0xd4, struct rv_status_params)
+#define RV_IOCTL_WATCH		_IOW(RV_MAGIC, 0xd5, struct rv_status_params)
 
 /* The names that libfabric 1.18 and older use. */
 #define RV_IOCTL_QUERY		RV_IOCTL_QUERY_R2

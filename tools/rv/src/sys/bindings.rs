@@ -54,6 +54,8 @@ pub const RV_CAP_POST_BATCH: u64 = 4294967296;
 pub const RV_CAP_POLL: u64 = 8589934592;
 pub const RV_CAP_CONN_RELEASE: u64 = 17179869184;
 pub const RV_CAP_STATUS: u64 = 34359738368;
+pub const RV_CAP_REFUSAL: u64 = 68719476736;
+pub const RV_CAP_HISTORY: u64 = 137438953472;
 pub const RV_CAP_INTEL_GPU: u64 = 2305843009213693952;
 pub const RV_CAP_NVIDIA_GPU: u64 = 4611686018427387904;
 pub const RV_CAP_GPU_DIRECT: i64 = -9223372036854775808;
@@ -85,6 +87,32 @@ pub const RV_CONN_STAT_FLAG_WAS_CONNECTED: u32 = 4;
 pub const RV_MAX_BATCH: u32 = 1024;
 pub const RV_WC_RDMA_WRITE: u32 = 0;
 pub const RV_WC_RECV_RDMA_WITH_IMM: u32 = 1;
+pub const RV_REFUSED_ARGUMENT: u32 = 1;
+pub const RV_REFUSED_STATE: u32 = 2;
+pub const RV_REFUSED_UNSUPPORTED: u32 = 3;
+pub const RV_REFUSED_NO_DEVICE: u32 = 4;
+pub const RV_REFUSED_ADDRESS: u32 = 5;
+pub const RV_REFUSED_NAMESPACE: u32 = 6;
+pub const RV_REFUSED_MISMATCH: u32 = 7;
+pub const RV_REFUSED_MR_SIZE: u32 = 8;
+pub const RV_REFUSED_CACHE_SIZE: u32 = 9;
+pub const RV_REFUSED_MEMLOCK: u32 = 10;
+pub const RV_REFUSED_CGROUP: u32 = 11;
+pub const RV_REFUSED_LIMIT: u32 = 12;
+pub const RV_REFUSED_PAGES: u32 = 13;
+pub const RV_REFUSED_NO_MEMORY: u32 = 14;
+pub const RV_REFUSED_DRIVER: u32 = 15;
+pub const RV_NUMBERS_NONE: u32 = 0;
+pub const RV_NUMBERS_VALUE: u32 = 1;
+pub const RV_NUMBERS_LIMIT: u32 = 2;
+pub const RV_NUMBERS_EXPECTED: u32 = 3;
+pub const RV_FAULT_UNREACHABLE: u32 = 1;
+pub const RV_FAULT_LOCAL: u32 = 2;
+pub const RV_FAULT_PEER: u32 = 3;
+pub const RV_FAULT_QP: u32 = 4;
+pub const RV_FAULT_NO_JOB: u32 = 5;
+pub const RV_FAULT_SETTINGS: u32 = 6;
+pub const RV_FAULT_PROGRAM: u32 = 7;
 pub const RV_STATUS_VERSION: u32 = 1;
 pub const RV_STATUS_NODE: u32 = 1;
 pub const RV_STATUS_DEVICE: u32 = 2;
@@ -94,6 +122,10 @@ pub const RV_STATUS_CONN: u32 = 5;
 pub const RV_STATUS_LANE: u32 = 6;
 pub const RV_STATUS_CACHE: u32 = 7;
 pub const RV_STATUS_GPU_CACHE: u32 = 8;
+pub const RV_STATUS_FILE: u32 = 9;
+pub const RV_STATUS_FAULTS: u32 = 10;
+pub const RV_STATUS_SUMMARY: u32 = 11;
+pub const RV_STATUS_NOTICE: u32 = 12;
 pub const RV_LANE_INIT: u32 = 0;
 pub const RV_LANE_WAITING: u32 = 1;
 pub const RV_LANE_RESOLVING: u32 = 2;
@@ -104,6 +136,15 @@ pub const RV_LANE_DELAY: u32 = 6;
 pub const RV_LANE_ERROR: u32 = 7;
 pub const RV_LANE_CLOSED: u32 = 8;
 pub const RV_LANE_FEATURE_CREDITS: u32 = 1;
+pub const RV_FILE_CALLER: u32 = 1;
+pub const RV_FILE_WATCHING: u32 = 2;
+pub const RV_MAX_FAULT_PEERS: u32 = 256;
+pub const RV_SUMMARY_DEVICE_REMOVED: u32 = 1;
+pub const RV_NOTICE_STARTED: u32 = 1;
+pub const RV_NOTICE_ENDED: u32 = 2;
+pub const RV_NOTICE_RECOVERED: u32 = 3;
+pub const RV_NOTICE_FAILED: u32 = 4;
+pub const RV_MIN_WATCH_SIZE: u32 = 4096;
 pub const RV_MAGIC: u32 = 27;
 pub const RV_IOCTL_ATTACH: u32 = 3231718385;
 pub const RV_IOCTL_ATTACH_R5: u32 = 3231194097;
@@ -128,6 +169,9 @@ pub const RV_IOCTL_GPU_GET_CACHE_STATS: u32 = 2175802351;
 pub const RV_IOCTL_POST_BATCH: u32 = 1075321808;
 pub const RV_IOCTL_CONN_RELEASE: u32 = 1074797521;
 pub const RV_IOCTL_STATUS: u32 = 1074797522;
+pub const RV_IOCTL_GET_REFUSAL: u32 = 2159549395;
+pub const RV_IOCTL_HISTORY: u32 = 1074797524;
+pub const RV_IOCTL_WATCH: u32 = 1074797525;
 pub const RV_IOCTL_QUERY: u32 = 2151685116;
 pub type __u8 = ::std::os::raw::c_uchar;
 pub type __u16 = ::std::os::raw::c_ushort;
@@ -1082,6 +1126,48 @@ pub struct rv_event_stats_params_out {
     pub recv_write_bytes: __u64,
 }
 #[repr(C)]
+#[derive(Debug, Copy, Clone, PartialEq)]
+pub struct rv_refusal {
+    pub count: __u64,
+    pub time_ns: __u64,
+    pub value: __u64,
+    pub limit: __u64,
+    pub numbers: __u32,
+    pub command: __u32,
+    pub error: __u32,
+    pub cause: __u32,
+    pub tid: __u32,
+    pub resv: __u32,
+    pub message: [::std::os::raw::c_char; 128usize],
+}
+impl Default for rv_refusal {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone, PartialEq)]
+pub struct rv_fault {
+    pub time_ns: __u64,
+    pub rem_gid: [__u8; 16usize],
+    pub rem_lid: __u32,
+    pub cause: __u32,
+    pub message: [::std::os::raw::c_char; 160usize],
+}
+impl Default for rv_fault {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
 #[derive(Debug, Default, Copy, Clone, PartialEq)]
 pub struct rv_status_record {
     pub type_: __u32,
@@ -1096,6 +1182,8 @@ pub struct rv_status_node {
     pub time_ns: __u64,
     pub recoveries: __u64,
     pub failures: __u64,
+    pub killed_ranks: __u64,
+    pub mr_user_limit: __u64,
 }
 #[repr(C)]
 #[derive(Debug, Copy, Clone, PartialEq)]
@@ -1167,8 +1255,103 @@ pub struct rv_status_lane {
     pub error_time_ns: __u64,
     pub error: [::std::os::raw::c_char; 96usize],
     pub stats: rv_conn_get_stats_params_out,
+    pub timed_writes: __u64,
+    pub write_time_ns: __u64,
+    pub max_write_time_ns: __u64,
 }
 impl Default for rv_status_lane {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone, PartialEq)]
+pub struct rv_status_file {
+    pub record: rv_status_record,
+    pub id: __u64,
+    pub comm: [::std::os::raw::c_char; 16usize],
+    pub pid: __u32,
+    pub uid: __u32,
+    pub flags: __u32,
+    pub resv: __u32,
+    pub refusal: rv_refusal,
+}
+impl Default for rv_status_file {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(Debug, Default, Copy, Clone, PartialEq)]
+pub struct rv_status_faults {
+    pub record: rv_status_record,
+    pub rem_gid: [__u8; 16usize],
+    pub rem_lid: __u32,
+    pub cause: __u32,
+    pub recoveries: __u64,
+    pub failures: __u64,
+    pub recovery_time_ns: __u64,
+    pub failure_time_ns: __u64,
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone, PartialEq)]
+pub struct rv_status_summary {
+    pub record: rv_status_record,
+    pub id: __u64,
+    pub loc_gid: [__u8; 16usize],
+    pub uid: __u32,
+    pub port_num: __u32,
+    pub device: [::std::os::raw::c_char; 64usize],
+    pub comm: [::std::os::raw::c_char; 16usize],
+    pub cgroup: [::std::os::raw::c_char; 256usize],
+    pub start_time_ns: __u64,
+    pub end_time_ns: __u64,
+    pub flags: __u32,
+    pub ranks: __u32,
+    pub max_pinned: __u64,
+    pub connections: __u64,
+    pub sent_writes: __u64,
+    pub sent_bytes: __u64,
+    pub failed_writes: __u64,
+    pub recv_writes: __u64,
+    pub recv_bytes: __u64,
+    pub recoveries: __u64,
+    pub failures: __u64,
+    pub killed_ranks: __u32,
+    pub kill_signal: __u32,
+    pub kill_time_ns: __u64,
+    pub first_failure: rv_fault,
+    pub last_fault: rv_fault,
+    pub refusal: rv_refusal,
+}
+impl Default for rv_status_summary {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone, PartialEq)]
+pub struct rv_status_notice {
+    pub record: rv_status_record,
+    pub time_ns: __u64,
+    pub lost: __u64,
+    pub kind: __u32,
+    pub resv: __u32,
+    pub fault: rv_fault,
+}
+impl Default for rv_status_notice {
     fn default() -> Self {
         let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
         unsafe {
