@@ -48,8 +48,10 @@ pub enum Command {
     Serve(Serve),
     /// Explain why a job could not use rv here, and what to do
     ///
-    /// Run it as the jobs are run, since limits and libraries depend on the user and the launcher.
-    Doctor(Doctor),
+    /// It attaches, registers, connects and writes on each active port, and sends nothing to other
+    /// nodes. Run it as the jobs are run, since limits and libraries depend on the user and the
+    /// launcher.
+    Doctor(crate::doctor::Options),
     /// Print metrics in Prometheus's text format
     Metrics(Metrics),
     /// Make man pages or shell completions
@@ -135,15 +137,6 @@ pub struct Serve {
     pub once: bool,
     #[command(flatten)]
     pub network: NetworkOptions,
-}
-
-#[derive(Args)]
-pub struct Doctor {
-    /// The libfabric.so.1 that jobs use [default: the one that the dynamic loader finds]
-    #[arg(long, value_name = "FILE")]
-    pub libfabric: Option<PathBuf>,
-    #[command(flatten)]
-    pub format: Format,
 }
 
 #[derive(Args)]

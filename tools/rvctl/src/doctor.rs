@@ -5,10 +5,12 @@
 mod fabric;
 mod libfabric;
 mod mode;
+mod options;
 mod version;
 
+pub use options::Options;
+
 use crate::{
-    cli,
     module::{Module, Unavailable},
     text::plural,
 };
@@ -72,9 +74,9 @@ impl Verdict {
     }
 }
 
-pub fn examine(options: &cli::Doctor) -> Diagnosis {
+pub fn examine(options: &Options) -> Diagnosis {
     let mut findings = vec![("module", module())];
-    let (fabric, ports) = fabric::examine();
+    let (fabric, ports) = fabric::examine(options.device.as_ref());
     findings.extend(fabric);
     findings.extend(mode::examine(&ports).map(|finding| ("mode", finding)));
     findings.push(("memlock", memlock()));
@@ -84,8 +86,13 @@ pub fn examine(options: &cli::Doctor) -> Diagnosis {
     let checks: Vec<_> = checks
         .map(|(name, finding)| Check { name, finding })
         .collect();
+    let passes = |check: &Check| match check.finding.verdict {
+        Verdict::Ok => true,
+        Verdict::Warning => !options.strict,
+        Verdict::Problem => false,
+    };
     Diagnosis {
-        ok: checks.iter().all(|c| c.finding.verdict != Verdict::Problem),
+        ok: checks.iter().all(passes),
         checks,
     }
 }

@@ -2,7 +2,7 @@
 
 //! The checks of RDMA devices. Each looks at what passed the one before.
 
-use super::{Finding, Verdict, read_line};
+use super::{Finding, Verdict, options::Rail, read_line};
 use crate::{model::address, text::printable};
 use nix::unistd::{AccessFlags, access};
 use rv::Port;
@@ -19,8 +19,16 @@ const VERBS_DEVICES: &str = "/sys/class/infiniband_verbs";
 pub type Outcome = Result<String, String>;
 
 /// Gives an address of each port that has passed them all, too.
-pub fn examine() -> (Vec<(&'static str, Finding)>, Vec<Port>) {
-    let devices = entries(Path::new(DEVICES));
+pub fn examine(rail: Option<&Rail>) -> (Vec<(&'static str, Finding)>, Vec<Port>) {
+    let mut devices = entries(Path::new(DEVICES));
+    if let Some(rail) = rail {
+        devices.retain(|device| ports_of(device).iter().any(|port| rail.has(port)));
+        if devices.is_empty() {
+            let remedy = "`rdma link` lists the devices and their ports.";
+            let finding = Verdict::Problem.because(format!("there is no {rail}"), remedy);
+            return (vec![("device", finding)], Vec::new());
+        }
+    }
     if devices.is_empty() {
         let remedy = "Load the NIC's RDMA driver (irdma, mlx5_ib), or add soft-RoCE: \
                       `rdma link add rxe0 type rxe netdev INTERFACE`.";
@@ -40,7 +48,8 @@ pub fn examine() -> (Vec<(&'static str, Finding)>, Vec<Port>) {
     let remedy = "Run `modprobe ib_uverbs`, and install rdma-core, whose udev rules let every user \
                   open /dev/infiniband/uverbs*.";
     let devices = check_each("device", devices, &verbs_access, remedy);
-    let ports = devices.iter().flat_map(|path| entries(&path.join("ports")));
+    let ports = devices.iter().flat_map(|device| ports_of(device));
+    let ports = ports.filter(|port| rail.is_none_or(|rail| rail.has(port)));
     let remedy = "Check the cable, and `ip link set INTERFACE up`. InfiniBand also needs a subnet \
                   manager.";
     let ports = check_each("port", ports.collect(), &port_state, remedy);
@@ -80,6 +89,10 @@ fn verbs_access(device: &Path) -> Outcome {
         Ok(()) => Ok(name),
         Err(errno) => Err(format!("{name}: cannot open {node}: {}", errno.desc())),
     }
+}
+
+fn ports_of(device: &Path) -> Vec<PathBuf> {
+    entries(&device.join("ports"))
 }
 
 fn port_state(port: &Path) -> Outcome {
