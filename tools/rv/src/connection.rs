@@ -3,8 +3,10 @@
 //! Connections to remote ports.
 
 use crate::{
-    Endpoint, Errno, Error, Peer, Posted, Result, error::Doing, raw,
-    sys::rv_conn_get_stats_params_out,
+    Endpoint, Errno, Error, Peer, Posted, Result,
+    error::Doing,
+    raw,
+    sys::{RV_IOCTL_CONN_CONNECT, RV_IOCTL_CONN_CREATE, rv_conn_get_stats_params_out},
 };
 use std::{
     sync::atomic::{AtomicU64, Ordering::Relaxed},
@@ -43,8 +45,8 @@ impl Endpoint {
     /// An endpoint has one handle for each peer (`EBUSY`), and none for its own port (`EINVAL`).
     pub fn create_connection(&self, peer: &Peer) -> Result<Connection> {
         let params = raw::create_params(self.port(), peer);
-        let created = self.file().conn_create(params);
-        let created = created.doing("create a connection")?;
+        let refused = |errno| self.refused("create a connection", RV_IOCTL_CONN_CREATE, errno);
+        let created = self.file().conn_create(params).map_err(refused)?;
         Ok(Connection {
             endpoint: self.clone(),
             handle: created.handle.into(),
@@ -72,10 +74,11 @@ impl Connection {
     pub fn connect(&self) -> Result<()> {
         let path = raw::path_record(self.endpoint.port(), &self.peer);
         let result = self.file().conn_connect(self.handle(), path);
-        if result.is_err() {
+        result.map_err(|errno| {
             self.handle.store(NO_HANDLE, Relaxed);
-        }
-        result.doing("connect")
+            let endpoint = &self.endpoint;
+            endpoint.refused("connect", RV_IOCTL_CONN_CONNECT, errno)
+        })
     }
 
     /// Whether every lane has come up. Fails with `EIO` once one has failed for good.

@@ -3,7 +3,7 @@
 //! One process's attachment to a job.
 
 use crate::{
-    Capability, Config, Errno, Module, Port, Result, Version, error::Doing, raw, sys::*,
+    Capability, Config, Errno, Error, Module, Port, Result, Version, error::Doing, raw, sys::*,
     write::InFlight,
 };
 use slab::Slab;
@@ -38,25 +38,33 @@ struct Shared {
 }
 
 /// The rank, and the largest registration or 0.
-type Attached = raw::Result<(u32, u64)>;
+type Attached = Result<(u32, u64)>;
+
+const ATTACH: &str = "attach to the device";
+
+fn attach_refused(module: &Module, command: u32, errno: Errno) -> Error {
+    Error::new(ATTACH, errno).explained(&module.file, module.capabilities, command)
+}
 
 fn attach_without_gpu_cache(module: &Module, params: rv_attach_params_in) -> Attached {
     let is_at_least = |minor| module.version() >= Version { major: 1, minor };
-    let out = if is_at_least(6) {
-        module.file.attach(params)?
+    let (command, out) = if is_at_least(6) {
+        (RV_IOCTL_ATTACH, module.file.attach(params))
     } else {
-        module.file.attach_r5(params)?
+        (RV_IOCTL_ATTACH_R5, module.file.attach_r5(params))
     };
+    let out = out.map_err(|errno| attach_refused(module, command, errno))?;
     let max_registration = if is_at_least(4) { out.max_fmr_size } else { 0 };
     Ok((out.rv_index, max_registration))
 }
 
 fn attach_with_gpu_cache(module: &Module, params: rv_attach_params_in) -> Attached {
     if !module.has(Capability::GpuMemory) {
-        return Err(Errno::EOPNOTSUPP);
+        return Err(Error::new(ATTACH, Errno::EOPNOTSUPP));
     }
-    module.file.negotiate_gpu()?;
-    let out = module.file.attach_gpu(params)?;
+    module.file.negotiate_gpu().doing(ATTACH)?;
+    let out = module.file.attach_gpu(params);
+    let out = out.map_err(|errno| attach_refused(module, RV_IOCTL_ATTACH, errno))?;
     Ok((out.rv_index, out.max_fmr_size))
 }
 
@@ -78,11 +86,10 @@ impl Endpoint {
         let mut params = raw::attach_params(port, config).doing("use these settings")?;
         params.gpu_cache_size = gpu_cache_mib.unwrap_or(0);
         let module = Module::open()?;
-        let attached = match gpu_cache_mib {
+        let (rank, max_registration) = match gpu_cache_mib {
             Some(_) => attach_with_gpu_cache(&module, params),
             None => attach_without_gpu_cache(&module, params),
-        };
-        let (rank, max_registration) = attached.doing("attach to the device")?;
+        }?;
         let file = module.file;
         Ok(Self(Arc::new(Shared {
             ring: raw::Ring::map(&file, config.ring_slots).doing("map the event ring")?,
@@ -139,6 +146,11 @@ impl Endpoint {
 
     pub(crate) fn file(&self) -> &raw::File {
         &self.0.file
+    }
+
+    /// The error of a `command` that the module can give its reason for.
+    pub(crate) fn refused(&self, action: &'static str, command: u32, errno: Errno) -> Error {
+        Error::new(action, errno).explained(self.file(), self.0.capabilities, command)
     }
 
     pub(crate) fn has_gpu_cache(&self) -> bool {

@@ -118,7 +118,8 @@ impl Endpoint {
         let input = input.and_then(|it| self.has_gpu_cache().then_some(it).ok_or(Errno::EINVAL));
         let input = input.doing(ACTION)?;
         // SAFETY: The pages are the dma-buf's, and safe code cannot put a Rust value there.
-        let keys = unsafe { self.file().reg_mem(input) }.doing(ACTION)?;
+        let keys = unsafe { self.file().reg_mem(input) };
+        let keys = keys.map_err(|errno| self.refused(ACTION, RV_IOCTL_REG_MEM, errno))?;
         // The module holds the dma-buf itself, so a write has nothing to keep.
         Ok((Registration::new(self, Arc::new(()), &input, &keys), keys))
     }

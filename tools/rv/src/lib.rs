@@ -53,10 +53,15 @@
 //! receiver. Its answer is final if it counts [`Endpoint::has_unread`] as well as the events that
 //! it has read.
 //!
+//! # Refusals
+//!
+//! If the module refuses to attach, register or connect, the [`Error`] holds and prints its
+//! [`Refusal`]: the cause, and the limit that was in the way.
+//!
 //! # Monitoring
 //!
 //! [`counters`] has what the module counts for an endpoint or a connection, and a [`snapshot`] has
-//! every job of the node.
+//! every job of the node. [`history`] has the jobs that have ended, and [`watch`] tells of changes.
 //!
 //! # Lower layers
 //!
@@ -72,13 +77,16 @@ mod endpoint;
 mod error;
 mod event;
 mod gpu;
+pub mod history;
 mod module;
 mod port;
 pub mod raw;
+mod refusal;
 mod registration;
 pub mod snapshot;
 pub mod status;
 pub mod sys;
+pub mod watch;
 mod write;
 
 pub use buffer::Buffer;
@@ -91,5 +99,6 @@ pub use gpu::GpuMemory;
 pub use module::{Capability, Module, Version};
 pub use nix::errno::Errno;
 pub use port::{Mtu, Peer, Port};
+pub use refusal::{Refusal, RefusalCause};
 pub use registration::{Exposed, Registration, RemoteBuffer, Source};
 pub use write::{Batch, Posted, Write};

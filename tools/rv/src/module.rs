@@ -2,7 +2,7 @@
 
 //! The loaded module itself, apart from any job.
 
-use crate::{Result, error::Doing, raw, snapshot, status, sys::*};
+use crate::{Errno, Result, error::Doing, history::History, raw, snapshot, status, sys::*};
 use std::fmt;
 
 /// The version of the ABI. It prints as "1.6".
@@ -37,6 +37,10 @@ pub enum Capability {
     Status,
     /// Registers [`GpuMemory`](crate::GpuMemory).
     GpuMemory,
+    /// Says [why](crate::Error::refusal) it has refused a call.
+    Refusals,
+    /// Gives a [history](Module::history) of jobs, and can be [watched](Module::watch).
+    History,
 }
 
 impl From<Capability> for u64 {
@@ -49,6 +53,8 @@ impl From<Capability> for u64 {
             Capability::ConnectionRelease => RV_CAP_CONN_RELEASE,
             Capability::Status => RV_CAP_STATUS,
             Capability::GpuMemory => raw::CAP_DMA_BUF_GPU,
+            Capability::Refusals => RV_CAP_REFUSAL,
+            Capability::History => RV_CAP_HISTORY,
         }
     }
 }
@@ -91,5 +97,17 @@ impl Module {
     /// The state of the whole node. Needs [`Capability::Status`].
     pub fn snapshot(&self) -> Result<snapshot::Node> {
         status::Series::read(&self.file).map(|series| (&series).into())
+    }
+
+    /// The jobs that have ended lately. Fails with `EOPNOTSUPP` without [`Capability::History`].
+    pub fn history(&self) -> Result<History> {
+        self.need_history("read the history")?;
+        status::Series::read_history(&self.file).map(|series| (&series).into())
+    }
+
+    /// Another module may have another use for the numbers of these commands.
+    pub(crate) fn need_history(&self, action: &'static str) -> Result<()> {
+        let has = self.has(Capability::History).then_some(());
+        has.ok_or(Errno::EOPNOTSUPP).doing(action)
     }
 }

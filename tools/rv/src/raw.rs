@@ -288,6 +288,38 @@ impl File {
         unsafe { self.call(RV_IOCTL_GET_EVENT_STATS, &mut stats) }.map(|_| stats)
     }
 
+    /// GET_REFUSAL.
+    pub fn refusal(&self) -> Result<rv_refusal> {
+        let mut refusal = rv_refusal::default();
+        // SAFETY: The type is the command's, and holds no address.
+        unsafe { self.call(RV_IOCTL_GET_REFUSAL, &mut refusal) }.map(|_| refusal)
+    }
+
+    /// STATUS. Gives the length of the series, which is in `buffer` only if it fits.
+    pub fn status(&self, buffer: &mut [u8]) -> Result<usize> {
+        self.series(RV_IOCTL_STATUS, buffer)
+    }
+
+    /// HISTORY. Gives the length of the series, which is in `buffer` only if it fits.
+    pub fn history(&self, buffer: &mut [u8]) -> Result<usize> {
+        self.series(RV_IOCTL_HISTORY, buffer)
+    }
+
+    /// WATCH. Gives the length of the series, which has as many notices as fit in `buffer`.
+    pub fn watch(&self, buffer: &mut [u8]) -> Result<usize> {
+        self.series(RV_IOCTL_WATCH, buffer)
+    }
+
+    fn series(&self, command: u32, buffer: &mut [u8]) -> Result<usize> {
+        let mut params = rv_status_params {
+            buffer: buffer.as_mut_ptr() as u64,
+            size: buffer.len().try_into().unwrap_or(u32::MAX),
+            flags: 0,
+        };
+        // SAFETY: The type is that of each command above, and the buffer is borrowed for `size` bytes.
+        unsafe { self.call(command, &mut params) }.map(|len| len as usize)
+    }
+
     /// Waits with `poll` for `POLLIN`, and gives the flags that came back: none after a timeout.
     pub fn poll(&self, timeout: Option<Duration>) -> Result<PollFlags> {
         let timeout = timeout.map_or(PollTimeout::NONE, |timeout| {

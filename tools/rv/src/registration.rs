@@ -224,7 +224,9 @@ impl Endpoint {
         };
         // SAFETY: The caller vouches for the range. The oldest form says all that a kernel MR
         // needs, and every module accepts it.
-        let keys = unsafe { self.file().reg_mem_r1(input) }.doing("register memory")?;
+        let keys = unsafe { self.file().reg_mem_r1(input) };
+        let keys =
+            keys.map_err(|errno| self.refused("register memory", RV_IOCTL_REG_MEM_R1, errno))?;
         Ok((Registration::new(self, owner, &input, &keys), keys))
     }
 }

@@ -13,10 +13,12 @@
 use crate::{
     ConnectionId,
     counters::{CacheCounters, ConnectionCounters, EventCounters, GpuCacheCounters},
+    history::{FaultCounts, RefusedCall, Summary},
     status,
     sys::*,
 };
 use std::{
+    collections::HashMap,
     ffi::{OsString, c_char},
     net::Ipv6Addr,
     os::unix::ffi::OsStringExt,
@@ -24,7 +26,7 @@ use std::{
 };
 
 /// What the caller may see. The module stops nothing to take it, so its parts are from slightly
-/// different moments.
+/// different moments. What an older module does not report is zero, empty or `None`.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct Node {
@@ -40,6 +42,34 @@ pub struct Node {
     pub devices: Vec<Device>,
     /// Of every file that has one, on any device or on none.
     pub gpu_caches: Vec<GpuCache>,
+    /// Ranks of any user that a signal has ended since the module was loaded.
+    pub killed_ranks: u64,
+    /// The most host memory that one user may pin, if the administrator has set that.
+    pub user_limit_bytes: Option<u64>,
+    /// Those that have not attached included.
+    pub files: Vec<OpenFile>,
+    /// [`Node::recoveries`] and [`Node::failures`], by cause and by peer.
+    pub faults: Vec<FaultCounts>,
+}
+
+/// An open `/dev/rv`. Each keeps the module loaded.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct OpenFile {
+    /// Its [`Rank::id`], if it has attached.
+    pub id: Option<u64>,
+    /// The process that opened it. `None` if that is outside the caller's PID namespace.
+    pub pid: Option<u32>,
+    /// That process's owner, in the caller's user namespace.
+    pub uid: u32,
+    /// Its name, which may hold any bytes.
+    pub command: OsString,
+    /// Whether the snapshot was taken through this file.
+    pub is_caller: bool,
+    /// Whether it is a [`Watcher`](crate::watch::Watcher)'s.
+    pub is_watching: bool,
+    /// It stays after calls that succeed.
+    pub last_refusal: Option<RefusedCall>,
 }
 
 /// The GPU cache of an attached file.
@@ -94,6 +124,8 @@ pub struct Job {
     pub ranks: Vec<Rank>,
     /// A peer has two while a failed connection is being replaced.
     pub connections: Vec<Connection>,
+    /// What its history will say, so far.
+    pub summary: Option<Summary>,
 }
 
 /// An attached file.
@@ -118,6 +150,8 @@ pub struct Rank {
     pub cache: CacheCounters,
     /// Its event ring.
     pub events: EventCounters,
+    /// That of its [`OpenFile`].
+    pub last_refusal: Option<RefusedCall>,
 }
 
 /// How a connection reaches its peer.
@@ -153,6 +187,20 @@ pub struct Lane {
     pub last_error: Option<LaneError>,
     /// Of this lane alone.
     pub counters: ConnectionCounters,
+    /// How long its writes take.
+    pub write_times: WriteTimes,
+}
+
+/// The time from the QP's post to the completion, for a sample of the writes that succeeded.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct WriteTimes {
+    /// The writes that were timed.
+    pub writes: u64,
+    /// Of all of those together.
+    pub total: Duration,
+    /// Of the slowest.
+    pub max: Duration,
 }
 
 /// The states that `docs/protocol.md` describes.
@@ -184,7 +232,7 @@ pub struct LaneError {
     pub time: Duration,
 }
 
-fn text(field: &[c_char]) -> OsString {
+pub(crate) fn text(field: &[c_char]) -> OsString {
     OsString::from_vec(status::name_bytes(field))
 }
 
@@ -196,16 +244,56 @@ impl From<&status::Node> for Node {
             recoveries: record.recoveries,
             failures: record.failures,
             devices: devices.iter().map(Device::new).collect(),
-            gpu_caches: Vec::new(),
+            killed_ranks: record.killed_ranks,
+            user_limit_bytes: Some(record.mr_user_limit).filter(|&limit| limit != 0),
+            ..Self::default()
         }
     }
 }
 
 impl From<&status::Series> for Node {
     fn from(series: &status::Series) -> Self {
-        Self {
+        let mut node = Self {
             gpu_caches: series.gpu_caches.iter().map(GpuCache::new).collect(),
+            files: series.files.iter().map(OpenFile::new).collect(),
+            faults: series.faults.iter().map(FaultCounts::new).collect(),
             ..Self::from(&series.node)
+        };
+        let summaries: HashMap<_, _> = series.summaries.iter().map(|it| (it.id, it)).collect();
+        let files = node.files.iter();
+        let refusals = files.filter_map(|file| file.id.zip(file.last_refusal));
+        let refusals: HashMap<_, _> = refusals.collect();
+        let add_refusal = |rank: &mut Rank| rank.last_refusal = refusals.get(&rank.id).copied();
+        for device in &mut node.devices {
+            device.user_mode_ranks.iter_mut().for_each(add_refusal);
+            for job in &mut device.jobs {
+                job.ranks.iter_mut().for_each(add_refusal);
+                job.summary = summaries.get(&job.id).map(|&record| record.into());
+            }
+        }
+        node
+    }
+}
+
+impl OpenFile {
+    fn new(record: &rv_status_file) -> Self {
+        Self {
+            id: Some(record.id).filter(|&id| id != 0),
+            pid: Some(record.pid).filter(|&pid| pid != 0),
+            uid: record.uid,
+            command: text(&record.comm),
+            is_caller: record.flags & RV_FILE_CALLER != 0,
+            is_watching: record.flags & RV_FILE_WATCHING != 0,
+            last_refusal: RefusedCall::new(&record.refusal),
+        }
+    }
+}
+
+impl PeerAddress {
+    pub(crate) fn new(gid: [u8; 16], lid: u32) -> Self {
+        match gid.into() {
+            Ipv6Addr::UNSPECIFIED => Self::Lid(lid),
+            gid => Self::Gid(gid),
         }
     }
 }
@@ -247,6 +335,7 @@ impl Job {
             heartbeat: Duration::from_millis(record.hb_interval.into()),
             ranks: job.ranks.iter().map(rank).collect(),
             connections: job.connections.iter().map(Connection::new).collect(),
+            summary: None,
         }
     }
 }
@@ -263,6 +352,7 @@ impl Rank {
             lost_events: record.overflow_cnt,
             cache: record.cache.into(),
             events: record.events.into(),
+            last_refusal: None,
         }
     }
 }
@@ -271,10 +361,7 @@ impl Connection {
     fn new(status::Connection { record, lanes }: &status::Connection) -> Self {
         Self {
             id: ConnectionId(record.id),
-            peer: match record.rem_gid.into() {
-                Ipv6Addr::UNSPECIFIED => PeerAddress::Lid(record.rem_lid),
-                gid => PeerAddress::Gid(gid),
-            },
+            peer: PeerAddress::new(record.rem_gid, record.rem_lid),
             lanes: lanes.iter().map(Lane::new).collect(),
         }
     }
@@ -301,6 +388,11 @@ impl Lane {
                 time: Duration::from_nanos(record.error_time_ns),
             }),
             counters: record.stats.into(),
+            write_times: WriteTimes {
+                writes: record.timed_writes,
+                total: Duration::from_nanos(record.write_time_ns),
+                max: Duration::from_nanos(record.max_write_time_ns),
+            },
         }
     }
 }
@@ -330,5 +422,31 @@ mod tests {
         });
         let Rank { index, pid, .. } = device.user_mode_ranks[0];
         assert_eq!((index, pid), (None, None));
+    }
+
+    #[test]
+    fn summaries_and_refusals_find_their_jobs_and_ranks() {
+        let mut series = status::Series::default();
+        let mut jobs = vec![status::Job::default(); 2];
+        for (job, id) in jobs.iter_mut().zip(1..) {
+            job.record.id = id;
+            job.ranks.push(rv_status_rank::default());
+            job.ranks[0].id = 10 + id;
+        }
+        series.node.devices.push(status::Device {
+            jobs,
+            ..Default::default()
+        });
+        series.summaries.push(rv_status_summary::default());
+        series.files.push(rv_status_file::default());
+        series.summaries[0].id = 2;
+        (series.files[0].id, series.files[0].refusal.count) = (11, 3);
+
+        let node = Node::from(&series);
+        let found = node.devices[0].jobs.iter().map(|job| {
+            let refusals = job.ranks[0].last_refusal.map(|call| call.count);
+            (job.summary.as_ref().map(|it| it.id), refusals)
+        });
+        assert_eq!(Vec::from_iter(found), [(None, Some(3)), (Some(2), None)]);
     }
 }

@@ -26,13 +26,18 @@ pub struct Node {
     pub devices: Vec<Device>,
 }
 
-/// A whole answer of STATUS.
+/// A whole answer of STATUS, HISTORY or WATCH.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 #[allow(missing_docs)]
 pub struct Series {
     pub node: Node,
     pub gpu_caches: Vec<rv_status_gpu_cache>,
+    pub files: Vec<rv_status_file>,
+    pub faults: Vec<rv_status_faults>,
+    /// Of the jobs in `node`, of those that have ended, or one for each of `notices`.
+    pub summaries: Vec<rv_status_summary>,
+    pub notices: Vec<rv_status_notice>,
 }
 
 /// An RDMA device that the module can use, even if it is idle.
@@ -62,28 +67,31 @@ pub struct Connection {
     pub lanes: Vec<rv_status_lane>,
 }
 
-impl raw::File {
-    /// STATUS. Gives the length of the series, which is in `buffer` only if it fits.
-    pub fn status(&self, buffer: &mut [u8]) -> raw::Result<usize> {
-        let mut params = rv_status_params {
-            buffer: buffer.as_mut_ptr() as u64,
-            size: buffer.len().try_into().unwrap_or(u32::MAX),
-            flags: 0,
-        };
-        // SAFETY: The type is the command's, and the buffer is borrowed for `size` bytes.
-        unsafe { self.ioctl(RV_IOCTL_STATUS, (&raw mut params).cast()) }.map(|len| len as usize)
-    }
-}
+/// STATUS, HISTORY or WATCH.
+type Call = fn(&raw::File, &mut [u8]) -> raw::Result<usize>;
 
 impl Series {
-    /// Asks the module, which needs `RV_CAP_STATUS`. The file need not be attached.
+    /// STATUS, which needs `RV_CAP_STATUS`. The file need not be attached.
     pub fn read(file: &raw::File) -> Result<Self> {
-        const ACTION: &str = "read the node's status";
+        Self::fetch(file, raw::File::status).doing("read the node's status")
+    }
+
+    /// HISTORY, which needs `RV_CAP_HISTORY`.
+    pub fn read_history(file: &raw::File) -> Result<Self> {
+        Self::fetch(file, raw::File::history).doing("read the history")
+    }
+
+    /// WATCH, which needs `RV_CAP_HISTORY`. It does not wait.
+    pub fn read_notices(file: &raw::File) -> Result<Self> {
+        Self::fetch(file, raw::File::watch).doing("watch the jobs")
+    }
+
+    fn fetch(file: &raw::File, call: Call) -> raw::Result<Self> {
         let mut buffer = vec![0; FIRST_GUESS];
         loop {
-            let len = file.status(&mut buffer).doing(ACTION)?;
+            let len = call(file, &mut buffer)?;
             match buffer.get(..len) {
-                Some(series) => return Self::parse(series).ok_or(Errno::EPROTO).doing(ACTION),
+                Some(series) => return Self::parse(series).ok_or(Errno::EPROTO),
                 // The node may grow again before the next call.
                 None => buffer = vec![0; len + len / 4],
             }
@@ -102,20 +110,24 @@ impl Series {
         while !series.is_empty() {
             match take_record(&mut series)? {
                 (RV_STATUS_GPU_CACHE, bytes) => whole.gpu_caches.push(decode(bytes)?),
+                (RV_STATUS_FILE, bytes) => whole.files.push(decode(bytes)?),
+                (RV_STATUS_FAULTS, bytes) => whole.faults.push(decode(bytes)?),
+                (RV_STATUS_SUMMARY, bytes) => whole.summaries.push(decode(bytes)?),
+                (RV_STATUS_NOTICE, bytes) => whole.notices.push(decode(bytes)?),
                 (kind, bytes) => whole.node.add(kind, bytes)?,
             }
         }
-        Some(whole)
+        (whole.notices.is_empty() || whole.notices.len() == whole.summaries.len()).then_some(whole)
     }
 }
 
 impl Node {
-    /// [`Series::read`], without the GPU caches.
+    /// [`Series::read`], with only the devices.
     pub fn read(file: &raw::File) -> Result<Self> {
         Series::read(file).map(|series| series.node)
     }
 
-    /// [`Series::parse`], without the GPU caches.
+    /// [`Series::parse`], with only the devices.
     pub fn parse(series: &[u8]) -> Option<Self> {
         Series::parse(series).map(|series| series.node)
     }
@@ -186,6 +198,18 @@ impl Record for rv_status_conn {
 impl Record for rv_status_lane {
     const MIN_SIZE: usize = 432;
 }
+impl Record for rv_status_file {
+    const MIN_SIZE: usize = 232;
+}
+impl Record for rv_status_faults {
+    const MIN_SIZE: usize = 64;
+}
+impl Record for rv_status_summary {
+    const MIN_SIZE: usize = 1056;
+}
+impl Record for rv_status_notice {
+    const MIN_SIZE: usize = 224;
+}
 
 fn decode<T: Record>(bytes: &[u8]) -> Option<T> {
     bytes.get(..T::MIN_SIZE)?;
@@ -240,6 +264,33 @@ mod tests {
         let cache = record(RV_STATUS_GPU_CACHE, size_of::<rv_status_gpu_cache>(), 9);
         let series = Series::parse(&[node(RV_STATUS_VERSION), cache].concat()).unwrap();
         assert_eq!((series.node.devices.len(), series.gpu_caches[0].id), (0, 9));
+    }
+
+    #[test]
+    fn a_summary_between_a_job_and_its_ranks_does_not_part_them() {
+        let series = [
+            record(RV_STATUS_NODE, 40, RV_STATUS_VERSION),
+            record(RV_STATUS_DEVICE, size_of::<rv_status_device>(), 0),
+            record(RV_STATUS_JOB, size_of::<rv_status_job>(), 7),
+            record(RV_STATUS_SUMMARY, size_of::<rv_status_summary>(), 7),
+            record(RV_STATUS_RANK, size_of::<rv_status_rank>(), 8),
+            record(RV_STATUS_FILE, size_of::<rv_status_file>(), 8),
+            record(RV_STATUS_FAULTS, size_of::<rv_status_faults>(), 0),
+        ];
+        let series = Series::parse(&series.concat()).unwrap();
+        assert_eq!(series.node.devices[0].jobs[0].ranks[0].id, 8);
+        assert_eq!((series.summaries[0].id, series.files[0].id), (7, 8));
+        assert_eq!(series.faults.len(), 1);
+    }
+
+    #[test]
+    fn a_notice_needs_its_summary() {
+        let notice = record(RV_STATUS_NOTICE, size_of::<rv_status_notice>(), 5);
+        let summary = record(RV_STATUS_SUMMARY, size_of::<rv_status_summary>(), 7);
+        let series = [node(RV_STATUS_VERSION), notice, summary];
+        let whole = Series::parse(&series.concat()).unwrap();
+        assert_eq!((whole.notices[0].time_ns, whole.summaries[0].id), (5, 7));
+        assert!(Series::parse(&series[..2].concat()).is_none());
     }
 
     impl Record for [u8; 4] {
