@@ -7,6 +7,8 @@ mod handles;
 use crate::{
     abstractions::{actor::Actor, process::Identity, rdma::cgroup::CgroupId, shared::Shared},
     rv_device::Member,
+    rv_error::{ExtResult, Obstacle},
+    rv_history::JobRecord,
     rv_mr_cache::FileCache,
     rv_ring::Ring,
 };
@@ -15,7 +17,7 @@ use kernel::{
     prelude::*,
     sync::{
         atomic::{AtomicFlag, Full, Relaxed},
-        new_mutex, Completion, Mutex,
+        new_mutex, Arc, Completion, Mutex,
     },
     time::Delta,
 };
@@ -64,6 +66,8 @@ pub(crate) struct Attachment {
     member: Mutex<Option<Member>>,
     /// `None` unless in KERNEL mode.
     pub(crate) rank: Option<RankId>,
+    /// Likewise.
+    pub(crate) record: Option<Arc<JobRecord>>,
     pub(crate) owner: Identity,
     /// The owner's, when it attached.
     pub(crate) cgroup: CgroupId,
@@ -84,6 +88,7 @@ impl Attachment {
             job: member.job.endpoint.serial,
             index: member.index,
         });
+        let record = member.as_ref().map(|m| m.job.endpoint.record.clone());
         Shared::pin_init(pin_init!(Self {
             cache <- cache,
             handles <- Handles::new(),
@@ -91,6 +96,7 @@ impl Attachment {
             detached: AtomicFlag::new(false),
             released <- Completion::new(),
             rank,
+            record,
             owner: Identity::current(),
             cgroup: CgroupId::current(),
             member <- new_mutex!(member),
@@ -106,11 +112,14 @@ impl Attachment {
     }
 
     /// Runs `work` on the file's membership of its job, and keeps the file from detaching meanwhile.
-    pub(crate) fn with_member<R>(&self, work: impl FnOnce(&Member) -> Result<R>) -> Result<R> {
+    pub(crate) fn with_member<R>(
+        &self,
+        work: impl FnOnce(&Member) -> ExtResult<R>,
+    ) -> ExtResult<R> {
         match &*self.member.lock() {
             Some(member) => work(member),
-            None if self.is_detached() => Err(ENXIO),
-            None => Err(EINVAL),
+            None if self.is_detached() => Err(ENXIO.into()),
+            None => Err(Obstacle::State.error(EINVAL, "the file is not in KERNEL mode")),
         }
     }
 

@@ -8,6 +8,7 @@ mod endpoint;
 mod events;
 mod executor;
 mod handshake;
+mod health;
 mod lane;
 mod machine;
 mod peer;
@@ -20,15 +21,17 @@ pub(crate) use endpoint::{Endpoint, Settings};
 pub(crate) use events::State;
 pub(crate) use lane::LaneList;
 pub(crate) use peer::{GlobalRoute, Peer, PeerId, Port};
-pub(crate) use stats::{LaneStats, FAILURES, RECOVERIES};
+pub(crate) use stats::LaneStats;
 pub(crate) use table::{ConnectionTable, TableEntry};
 pub(crate) use wire::{JobKey, Role};
 
 use crate::{
     abstractions::{actor::Actor, rdma::path::Path, rv::trace::LaneId, shared::Shared},
+    rv_error::ExtResult,
     rv_mr_cache::Reclaimer,
     rv_rdma::{Channels, TrafficCounters},
 };
+use health::Health;
 use kernel::{
     prelude::*,
     sync::{new_spinlock, Arc, SpinLock},
@@ -56,7 +59,7 @@ impl Connection {
         peer: Peer,
         conn_handle: u64,
         reclaimer: Reclaimer<'_>,
-    ) -> Result<Shared<Self>> {
+    ) -> ExtResult<Shared<Self>> {
         let count = endpoint.settings.num_conn;
         let mut this = Self {
             channels: Channels::with_capacity(count.into())?,
@@ -67,6 +70,7 @@ impl Connection {
             conn_handle,
             endpoint: endpoint.clone(),
         };
+        let health = Health::new()?;
         for index in 0..count {
             let job = endpoint.serial;
             let id = LaneId {
@@ -75,22 +79,22 @@ impl Connection {
                 index,
             };
             let object = reclaimer.charge_object(endpoint.address.device())?;
-            let (lane, channel) = Lane::start(endpoint, peer.id(), this.role, id, object)?;
-            this.lanes.push_within_capacity(lane)?;
+            let (lane, channel) = Lane::start(endpoint, peer.id(), this.role, id, &health, object)?;
+            this.lanes.push_within_capacity(lane).map_err(Error::from)?;
             this.channels.push(channel)?;
         }
-        Shared::new(this)
+        Ok(Shared::new(this)?)
     }
 
     /// Records the path, and has a client connect. The first path stands: `EEXIST` if this one
     /// contradicts it.
-    pub(crate) fn connect(&self, path: Path) -> Result {
+    pub(crate) fn connect(&self, path: Path) -> ExtResult {
         let mut recorded = self.path.lock();
         let before = *recorded;
         recorded.get_or_insert(path);
         drop(recorded);
         match before {
-            Some(before) if !peer::can_share(&before, &path) => return Err(EEXIST),
+            Some(before) => peer::check_can_share(&path, &before)?,
             None if self.role == Role::Client => self.tell_lanes(|inputs| inputs.path = Some(path)),
             _ => {}
         }
@@ -114,6 +118,19 @@ impl Connection {
     pub(crate) fn lane_stats(&self) -> impl Iterator<Item = (LaneStats, TrafficCounters)> + '_ {
         let stats = self.lanes.iter().map(|lane| *lane.stats.lock());
         stats.zip(self.channels.iter().map(|channel| channel.counters()))
+    }
+
+    /// Adds what it has carried to its job's record. Sleeps.
+    pub(crate) fn record_traffic(&self) {
+        self.endpoint.record.connection_closed(|total| {
+            for lane in self.channels.iter().map(|channel| channel.counters()) {
+                total.writes_sent += lane.writes.posted;
+                total.writes_failed += lane.writes.failed;
+                total.writes_received += lane.writes_received;
+                total.bytes_sent = total.bytes_sent.wrapping_add(lane.bytes_posted);
+                total.bytes_received = total.bytes_received.wrapping_add(lane.bytes_received);
+            }
+        });
     }
 
     /// Has the lanes end, in the background, once their writes have completed.

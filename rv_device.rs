@@ -5,6 +5,7 @@
 use crate::{
     abstractions::{
         actor::{Actor, Task},
+        process,
         rdma::{
             address::{Address, Gid},
             client::DeviceEvent,
@@ -12,6 +13,8 @@ use crate::{
         },
     },
     rv_conn::{Cause, ConnectionTable, JobKey, LaneList, Settings},
+    rv_error::{ExtError, ExtResult, Obstacle},
+    rv_history::History,
     rv_job::{self, DeviceResources, Job, JobId},
     rv_mr_cache::Reclaimer,
     rv_quota::UserQuota,
@@ -38,6 +41,23 @@ pub(crate) struct JobParams {
     pub(crate) settings: Settings,
 }
 
+impl JobParams {
+    /// The error for an address that `device` does not have.
+    fn no_address(&self, device: &Device) -> ExtError {
+        let (message, value) = match device.has_cm_port(self.port.into()) {
+            false => (
+                "the device has no InfiniBand or RoCE port of this number",
+                self.port.into(),
+            ),
+            true => (
+                "the port does not have the GID at this index",
+                self.gid_index,
+            ),
+        };
+        Obstacle::Address.error(ENOENT, message).value(value)
+    }
+}
+
 /// A device. Its removal waits until this is gone.
 #[pin_data]
 pub(crate) struct Adapter {
@@ -50,11 +70,12 @@ pub(crate) struct Adapter {
 
 impl Adapter {
     /// Starts to keep track of `device`.
-    pub(crate) fn new(device: Device) -> Result<Actor<Self>> {
+    pub(crate) fn new(device: Device, history: &History) -> Result<Actor<Self>> {
         let resources = DeviceResources {
             table: ConnectionTable::new(&device)?,
             lanes: LaneList::new()?,
             vectors: Vectors::new(&device)?,
+            history: history.clone(),
             device,
         };
         Actor::new(pin_init!(Self {
@@ -89,17 +110,21 @@ impl Adapter {
         quota: UserQuota,
         reclaimer: Reclaimer<'_>,
         ring: &Actor<Ring>,
-    ) -> Result<Member> {
+    ) -> ExtResult<Member> {
         let mut jobs = this.jobs.lock();
         let address = Address::at(this.device(), request.port.into(), request.gid_index).ok();
         let job = match address.filter(|address| address.gid() == request.gid) {
             Some(address) => {
                 let id = JobId::new(quota.uid(), request.key, &address);
                 if !rv_job::is_in_callers_namespace(&address) {
-                    return Err(ENOENT);
+                    let message = "the GID belongs to an interface of another network namespace";
+                    return Err(Obstacle::Namespace.error(ENOENT, message));
                 }
                 match jobs.get(&id) {
-                    Some(job) if !job.endpoint.address.has_type_of(&address) => return Err(EBUSY),
+                    Some(job) if !job.endpoint.address.has_type_of(&address) => {
+                        let message = "the job's other ranks use another version of RoCE";
+                        return Err(Obstacle::Mismatch.error(EBUSY, message));
+                    }
                     Some(job) => job.clone(),
                     None => {
                         let (loc_addr, settings) = (request.loc_addr, request.settings);
@@ -124,14 +149,19 @@ impl Adapter {
                     (job.id.uid, job.id.key, job.id.port, job.first_gid_index) == wanted
                         && rv_job::is_in_callers_namespace(&job.endpoint.address)
                 };
-                jobs.values().find(is_meant).ok_or(ENOENT)?.clone()
+                let job = jobs.values().find(is_meant);
+                job.ok_or_else(|| request.no_address(this.device()))?
+                    .clone()
             }
         };
-        if (job.endpoint.settings, job.id.gid) != (request.settings, request.gid) {
-            return Err(EBUSY);
+        request.settings.check_same(&job.endpoint.settings)?;
+        if job.id.gid != request.gid {
+            let message = "the job's other ranks have another GID at this index";
+            return Err(Obstacle::Mismatch.error(EBUSY, message));
         }
         // A new job has room, so this leaves none without files behind.
         let index = job.endpoint.router.join(ring)?;
+        job.endpoint.record.rank_joined();
         Ok(Member {
             adapter: this.clone(),
             job,
@@ -163,13 +193,15 @@ pub(crate) struct Member {
 impl Drop for Member {
     fn drop(&mut self) {
         let mut jobs = self.adapter.jobs.lock();
-        let router = &self.job.endpoint.router;
+        let (router, record) = (&self.job.endpoint.router, &self.job.endpoint.record);
+        process::fatal_signal().inspect(|signal| record.rank_killed(*signal));
         router.leave(self.index);
         // Under the lock, so that a new job with this ID never finds these connections open.
         let is_last = router.count() == 0;
         self.job.close_connections(is_last);
         if is_last {
             jobs.remove(&self.job.id);
+            record.ended(self.adapter.device().is_being_removed());
         }
     }
 }

@@ -5,9 +5,12 @@
 mod attach;
 mod connection;
 mod gpu;
+mod history;
 mod memory;
 mod post;
+mod refusal;
 mod ring;
+mod series;
 mod stats;
 mod status;
 
@@ -19,7 +22,11 @@ use crate::{
         shared::Shared,
     },
     rv_attachment::Attachment,
+    rv_error::ExtResult,
+    rv_history::Watch,
+    rv_log::limited,
     rv_node::Node,
+    rv_open_files::OpenFileEntry,
     rv_params::{self, GPU_ENABLED},
     rv_quota::{Charge, Resource},
     rv_ring::Ring,
@@ -48,7 +55,8 @@ const QUERY_GPU_VERSION: u32 = version(1, 1);
 /// One `open` of the device.
 pub(crate) struct File {
     attachment: SetOnce<Shared<Attachment>>,
-    /// Set while the file is attaching, and for good once it has.
+    watch: SetOnce<Watch>,
+    /// Set while the file is attaching or subscribing, and for good once it has.
     claimed: AtomicFlag,
     /// What the process has declared, or 0.
     version: Atomic<u32>,
@@ -56,6 +64,7 @@ pub(crate) struct File {
     gpu_version: Atomic<u32>,
     ring: Actor<Ring>,
     node: Node,
+    entry: OpenFileEntry,
     _charge: Charge,
 }
 
@@ -109,6 +118,8 @@ impl File {
             | uapi::RV_CAP_POST_BATCH
             | uapi::RV_CAP_POLL
             | uapi::RV_CAP_STATUS
+            | uapi::RV_CAP_REFUSAL
+            | uapi::RV_CAP_HISTORY
             | uapi::RV_CAP_CONN_RELEASE;
         if rv_params::user_mrs_enabled() {
             capability |= u64::from(uapi::RV_CAP_USER_MR);
@@ -136,22 +147,28 @@ impl File {
     /// The commands that are not on the path of every message.
     #[inline(never)]
     fn control(&self, command: u32, argument: UserPtr) -> Result<isize> {
+        let explain = |act: &str, result: ExtResult| {
+            result.map_err(|error| self.refuse(command, fmt!("{act}"), error))
+        };
         match command {
             uapi::CAPABILITY => self.capability(argument),
             uapi::QUERY_R2 => self.query(argument),
-            uapi::ATTACH | uapi::ATTACH_R5 => self.attach(argument, size_of_argument(command)),
+            uapi::ATTACH | uapi::ATTACH_R5 => self.attach(command, argument),
             uapi::EVICT => self.evict(argument),
             uapi::GET_CACHE_STATS => self.cache_stats(argument),
             uapi::GPU_PIN_MMAP => self.gpu_pin_mmap(argument),
             uapi::GPU_GET_CACHE_STATS => self.gpu_cache_stats(argument),
             uapi::GET_EVENT_STATS => self.event_stats(argument),
-            uapi::CONN_CREATE => self.conn_create(argument),
-            uapi::CONN_CONNECT => self.conn_connect(argument),
+            uapi::CONN_CREATE => explain("create a connection", self.conn_create(argument)),
+            uapi::CONN_CONNECT => explain("connect", self.conn_connect(argument)),
             uapi::CONN_CONNECTED => return self.conn_connected(argument).map(isize::from),
             uapi::CONN_GET_CONN_COUNT => self.conn_count(argument),
             uapi::CONN_GET_STATS => self.conn_stats(argument),
             uapi::CONN_RELEASE => self.conn_release(argument),
             uapi::STATUS => return self.status(argument),
+            uapi::GET_REFUSAL => self.get_refusal(argument),
+            uapi::HISTORY => return self.history(argument),
+            uapi::WATCH => return self.watch(argument),
             // Not `ENOTTY`: clients know this answer from the reference.
             _ => Err(EINVAL),
         }
@@ -169,8 +186,15 @@ impl Operations for File {
     type Context = Node;
 
     fn open(node: &Node) -> Result<Pin<KBox<Self>>> {
+        let quota = node.quotas.of_current_user();
+        let charge = quota.charge(Resource::Files, 1).map_err(|error| {
+            limited!(pr_warn!("user {}: cannot open: {error}\n", quota.uid()));
+            error.errno
+        })?;
         let file = Self {
-            _charge: node.quotas.of_current_user().charge(Resource::Files, 1)?,
+            _charge: charge,
+            entry: node.open_files.add()?,
+            watch: SetOnce::new(),
             attachment: SetOnce::new(),
             claimed: AtomicFlag::new(false),
             version: Atomic::new(0),
@@ -185,7 +209,7 @@ impl Operations for File {
     fn ioctl(&self, command: u32, argument: UserPtr) -> Result<isize> {
         match command {
             uapi::REG_MEM | uapi::REG_MEM_R4 | uapi::REG_MEM_R1 => {
-                self.reg_mem(argument, size_of_argument(command))?;
+                self.reg_mem(command, argument)?;
             }
             uapi::DEREG_MEM => self.dereg_mem(argument)?,
             uapi::POST_RDMA_WR_IMMED => self.post(argument)?,
@@ -201,7 +225,10 @@ impl Operations for File {
     }
 
     fn poll(&self, file: &fs::File, table: PollTable<'_>) -> Readiness {
-        self.ring.poll(file, table)
+        match self.watch.as_ref() {
+            Some(watch) => watch.poll(file, table),
+            None => self.ring.poll(file, table),
+        }
     }
 }
 

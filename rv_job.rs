@@ -16,7 +16,8 @@ use crate::{
     rv_conn::{
         Connection, ConnectionTable, Endpoint, JobKey, LaneList, Peer, PeerId, Settings, TableEntry,
     },
-    rv_log::limited,
+    rv_error::{ExtResult, Obstacle},
+    rv_history::{History, JobRecord},
     rv_mr_cache::{Pool, Reclaimer},
     rv_quota::{Charge, Resource, UserQuota},
     rv_rdma::{CqPool, LaneSize, Router, Vectors},
@@ -62,23 +63,30 @@ pub(crate) struct DeviceResources {
     pub(crate) table: Arc<ConnectionTable>,
     pub(crate) lanes: LaneList,
     pub(crate) vectors: Arc<Vectors>,
+    pub(crate) history: History,
     pub(crate) device: Device,
 }
 
 /// Refuses a device on which a job would be unsafe, or could register nothing.
-fn check_kernel_mode(device: &Device) -> Result {
-    let obstacle = match device.limits() {
+fn check_kernel_mode(device: &Device) -> ExtResult {
+    macro_rules! since {
+        ($why:literal) => {
+            concat!(
+                "no KERNEL mode: ",
+                $why,
+                "; run PSM3 jobs with PSM3_RDMA=0, 2 or 3"
+            )
+        };
+    }
+    let message = match device.limits() {
         _ if device.quirks().key_zero_reaches_all_memory => {
-            "it would let peers write to all of memory"
+            since!("it would let peers write to all of memory")
         }
-        limits if !limits.has_fast_reg => "it has no fast registration",
-        limits if !limits.has_page_size => "it cannot register pages of this kernel's size",
+        limits if !limits.has_fast_reg => since!("it has no fast registration"),
+        limits if !limits.has_page_size => since!("it cannot register pages of this kernel's size"),
         _ => return Ok(()),
     };
-    limited!(pr_warn!(
-        "{device}: no KERNEL mode: {obstacle}; run PSM3 jobs with PSM3_RDMA=0, 2 or 3\n"
-    ));
-    Err(EOPNOTSUPP)
+    Err(Obstacle::Unsupported.error(EOPNOTSUPP, message))
 }
 
 struct Entry {
@@ -104,6 +112,7 @@ impl Entry {
 
 impl Drop for Entry {
     fn drop(&mut self) {
+        self.connection.record_traffic();
         self.connection.close();
     }
 }
@@ -149,7 +158,7 @@ impl Job {
         quota: UserQuota,
         reclaimer: Reclaimer<'_>,
         shared: &DeviceResources,
-    ) -> Result<Arc<Self>> {
+    ) -> ExtResult<Arc<Self>> {
         let device = address.device();
         check_kernel_mode(device)?;
         let charges = (
@@ -163,8 +172,10 @@ impl Job {
         let router = Router::new(settings.index_bits)?;
         let vectors = shared.vectors.clone();
         let cqs = CqPool::new(pd, lane_size, router.clone(), vectors, quota.clone())?;
+        let serial = NEXT_SERIAL.fetch_add(1, Relaxed);
         let endpoint = Endpoint {
-            serial: NEXT_SERIAL.fetch_add(1, Relaxed),
+            serial,
+            record: JobRecord::new(&shared.history, serial, &address)?,
             cqs,
             lanes: shared.lanes.clone(),
             address,
@@ -178,7 +189,7 @@ impl Job {
             router,
         };
         let endpoint = Arc::new(endpoint, GFP_KERNEL_ACCOUNT)?;
-        let job = pin_init!(Self {
+        let job = try_pin_init!(Self {
             connections <- new_mutex!(Connections::default()),
             port <- new_mutex!(endpoint.address.is_usable().then_some((first_gid_index, link.lid))),
             first_gid_index,
@@ -188,7 +199,7 @@ impl Job {
             table: shared.table.clone(),
             _charges: charges,
         });
-        Arc::pin_init(job, GFP_KERNEL_ACCOUNT)
+        Ok(Arc::pin_init::<Error>(job, GFP_KERNEL_ACCOUNT)?)
     }
 
     /// The writes that a connection can have in flight. A lane's limit may allow fewer than asked.
@@ -208,27 +219,19 @@ impl Job {
         this: &Arc<Self>,
         peer: Peer,
         reclaimer: Reclaimer<'_>,
-    ) -> Result<ConnectionRef> {
+    ) -> ExtResult<ConnectionRef> {
         let connections = &mut *this.connections.lock();
         let newest = (peer.id(), Reverse(u64::MAX));
         let mut cursor = connections.entries.cursor_lower_bound_mut(&newest);
         let connection = match cursor.as_mut().map(|cursor| cursor.current_mut()) {
             Some(((id, _), entry)) if *id == peer.id() && entry.is_current() => {
-                if entry.connection.peer != peer {
-                    return Err(EEXIST);
-                }
+                peer.check_same(&entry.connection.peer)?;
                 entry.holders += 1;
                 entry.connection.clone()
             }
-            _ => this.add(connections, peer, reclaimer).map_err(|error| {
-                if error != ENOMEM {
-                    let (device, peer) = (this.endpoint.address.device(), peer.id());
-                    limited!(pr_warn!(
-                        "{device}: peer {peer}: cannot set up: {error:?}\n"
-                    ));
-                }
-                ENOMEM
-            })?,
+            _ => this
+                .add(connections, peer, reclaimer)
+                .map_err(|error| error.with_errno(ENOMEM))?,
         };
         Ok(ConnectionRef {
             job: this.clone(),
@@ -241,7 +244,7 @@ impl Job {
         connections: &mut Connections,
         peer: Peer,
         reclaimer: Reclaimer<'_>,
-    ) -> Result<Shared<Connection>> {
+    ) -> ExtResult<Shared<Connection>> {
         connections.last_conn_handle += 1;
         let connection = Connection::new(
             &self.endpoint,

@@ -18,14 +18,18 @@ mod rv_attachment;
 mod rv_clock;
 mod rv_conn;
 mod rv_device;
+mod rv_error;
 #[cfg(CONFIG_INFINIBAND_RV_KUNIT_TEST)]
 mod rv_examples;
 mod rv_file;
+mod rv_history;
 mod rv_job;
 mod rv_log;
 mod rv_mr_cache;
 mod rv_node;
+mod rv_open_files;
 mod rv_params;
+mod rv_pinned;
 mod rv_quota;
 mod rv_rdma;
 mod rv_ring;
@@ -62,6 +66,7 @@ struct Rv {
 
 impl kernel::Module for Rv {
     fn init(_module: &'static ThisModule) -> Result<Self> {
+        rv_params::report_unusable();
         let runtime = Runtime::start(c"rv")?;
         let node = Node::new()?;
         let client = client::Registration::new(c"rv", node.clone())?;
@@ -78,7 +83,7 @@ impl client::Client for Node {
     type Data = (u64, Actor<Adapter>);
 
     fn add(&self, device: Device) -> Result<Self::Data> {
-        let adapter = Adapter::new(device)?;
+        let adapter = Adapter::new(device, &self.history)?;
         Ok((self.add_device(&adapter)?, adapter))
     }
 

@@ -36,12 +36,13 @@ use crate::{
         shared::Shared,
     },
     rv_clock::now,
+    rv_pinned::Account,
     rv_table::SlotId,
 };
 use entries::Entries;
 use kernel::{
     prelude::*,
-    sync::{new_mutex, Mutex},
+    sync::{new_mutex, Arc, Mutex},
     time::Delta,
 };
 use miss::Misses;
@@ -102,6 +103,8 @@ impl Owner {
 pub(crate) struct Cache {
     state: Actor<CacheState>,
     _subscription: Subscription<Actor<CacheState>>,
+    /// `None` for GPU memory.
+    account: Option<Arc<Account>>,
     #[pin]
     misses: Misses,
     /// Held from when a miss has its pages until it has its entry. `EINVAL` if the file has no
@@ -117,8 +120,9 @@ impl Cache {
         limit_mib: u32,
         owner: Owner,
         backend: Option<Backend>,
+        account: Arc<Account>,
     ) -> Result<impl PinInit<Self>> {
-        Self::of(Memory::Host, file, limit_mib, owner, backend)
+        Self::of(Memory::Host, file, limit_mib, owner, backend, Some(account))
     }
 
     fn of(
@@ -127,12 +131,14 @@ impl Cache {
         limit_mib: u32,
         owner: Owner,
         backend: Option<Backend>,
+        account: Option<Arc<Account>>,
     ) -> Result<impl PinInit<Self>> {
         let state = CacheState::new(memory, Entries::new(file, limit_mib), owner.0)?;
         let subscription = state.space.subscribe(state.clone())?;
         Ok(pin_init!(Self {
             state,
             _subscription: subscription,
+            account,
             misses <- Misses::new(),
             backend <- new_mutex!(backend.ok_or(EINVAL)),
         }))
@@ -146,8 +152,8 @@ impl Cache {
 
     fn counts_against(&self, limit: Limit) -> bool {
         match limit {
-            Limit::Memlock(_) => self.state.memory == Memory::Host,
-            Limit::DmaBufs(_) => self.state.memory == Memory::Gpu,
+            Limit::Memlock(_) | Limit::UserPinned(_) => self.state.memory == Memory::Host,
+            Limit::DmaBufs { .. } => self.state.memory == Memory::Gpu,
             Limit::Cgroup | Limit::Device => true,
         }
     }

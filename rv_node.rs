@@ -15,8 +15,12 @@ use crate::{
     },
     rv_attachment::{Attachment, FileId},
     rv_device::Adapter,
+    rv_error::{ExtError, ExtResult, Obstacle},
+    rv_history::History,
     rv_mr_cache::{Cache, Limit, Sharers},
+    rv_open_files::OpenFiles,
     rv_params::GPU_ENABLED,
+    rv_pinned::PinnedByUser,
     rv_quota::Quotas,
     rv_table::collect,
 };
@@ -54,6 +58,9 @@ impl Registry {
 pub(crate) struct Node {
     registry: Arc<Mutex<Registry>>,
     pub(crate) quotas: Quotas,
+    pub(crate) pinned: PinnedByUser,
+    pub(crate) open_files: OpenFiles,
+    pub(crate) history: History,
     /// What imports dma-bufs for software devices. `None` unless GPU memory is enabled.
     pub(crate) direct: Option<Arc<DirectDevice>>,
 }
@@ -65,6 +72,9 @@ impl Node {
         Ok(Self {
             registry: Arc::pin_init(new_mutex!(Registry::default()), GFP_KERNEL)?,
             quotas: Quotas::new()?,
+            pinned: PinnedByUser::new()?,
+            open_files: OpenFiles::new()?,
+            history: History::new()?,
             direct: GPU_ENABLED.then(direct).transpose()?,
         })
     }
@@ -89,12 +99,14 @@ impl Node {
     }
 
     /// The device that the caller knows by `name`, and an ID for a file on it.
-    pub(crate) fn find(&self, name: &[u8; NAME_SIZE]) -> Result<(Actor<Adapter>, FileId)> {
+    pub(crate) fn find(&self, name: &[u8; NAME_SIZE]) -> ExtResult<(Actor<Adapter>, FileId)> {
         let mut registry = self.registry.lock();
         let serial = registry.next_number();
         let is_meant = |device: &Device| device.name() == *name && device.is_visible();
         let mut devices = registry.devices.iter();
-        let (&device, adapter) = devices.find(|(_, a)| is_meant(a.device())).ok_or(ENODEV)?;
+        let message = "this network namespace has no RDMA device of that name";
+        let found = devices.find(|(_, adapter)| is_meant(adapter.device()));
+        let (&device, adapter) = found.ok_or(Obstacle::NoDevice.error(ENODEV, message))?;
         Ok((adapter.clone(), FileId { device, serial }))
     }
 
@@ -107,10 +119,11 @@ impl Node {
     }
 
     /// Has `file` detached when its device goes. `ENODEV` if that has happened.
-    pub(crate) fn remember(&self, file: &Shared<Attachment>, room: Reservation) -> Result {
+    pub(crate) fn remember(&self, file: &Shared<Attachment>, room: Reservation) -> ExtResult {
         let mut registry = self.registry.lock();
         if file.id.device != FileId::NO_DEVICE {
-            registry.devices.get(&file.id.device).ok_or(ENODEV)?;
+            let removed = ExtError::from(ENXIO).with_errno(ENODEV);
+            registry.devices.get(&file.id.device).ok_or(removed)?;
         }
         registry.files.insert(room.into_node(file.id, file.clone()));
         Ok(())
@@ -177,7 +190,7 @@ impl NodeSharers<'_> {
             Limit::Memlock(_) => is_own,
             Limit::Cgroup => is_on_device && (is_own || (is_of_user && is_in_cgroup())),
             Limit::Device => is_on_device && (is_own || is_of_user),
-            Limit::DmaBufs(_) => is_of_user,
+            Limit::UserPinned(_) | Limit::DmaBufs { .. } => is_of_user,
         }
     }
 }

@@ -5,7 +5,11 @@
 //! Cgroups and `RLIMIT_MEMLOCK` come on top. These limits also cover what those cannot see, such as
 //! the queues that a device's driver allocates, and pinned dma-bufs.
 
-use crate::{abstractions::process, rv_log::limited, rv_params};
+use crate::{
+    abstractions::process,
+    rv_error::{ExtError, ExtResult, Obstacle},
+    rv_params,
+};
 use kernel::{
     prelude::*,
     rbtree::RBTree,
@@ -16,6 +20,7 @@ use kernel::{
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Resource {
     Files,
+    Watches,
     Jobs,
     Lanes,
     QueueBytes,
@@ -27,6 +32,7 @@ impl Resource {
     pub(crate) fn limit(self) -> usize {
         match self {
             Self::Files => 8192,
+            Self::Watches => 16,
             Self::Jobs => 256,
             Self::Lanes => 65536,
             Self::QueueBytes => process::total_memory() / 2,
@@ -37,21 +43,22 @@ impl Resource {
         }
     }
 
-    fn name(self) -> &'static str {
-        match self {
-            Self::Files => "open files",
-            Self::Jobs => "jobs",
-            Self::Lanes => "lanes",
-            Self::QueueBytes => "bytes of queues",
-            Self::DmaBufBytes => "bytes of dma-bufs",
-        }
-    }
-
-    fn error(self) -> Error {
-        match self {
-            Self::Files => EMFILE,
+    /// The error for a user who would hold `total`.
+    pub(crate) fn error(self, total: usize) -> ExtError {
+        let message = match self {
+            Self::Files => "the user would have too many open files",
+            Self::Watches => "the user would have too many files that watch",
+            Self::Jobs => "the user would have too many jobs",
+            Self::Lanes => "the user would have too many lanes",
+            Self::QueueBytes => "the user would have too many bytes of queues",
+            Self::DmaBufBytes => "the user would pin more bytes of dma-bufs than gpu_user_limit",
+        };
+        let errno = match self {
+            Self::Files | Self::Watches => EMFILE,
             _ => ENOMEM,
-        }
+        };
+        let error = Obstacle::OwnLimit.error(errno, message);
+        error.above(total, self.limit())
     }
 }
 
@@ -88,27 +95,28 @@ impl UserQuota {
     }
 
     /// Charges `amount`, unless that would pass the limit.
-    pub(crate) fn charge(&self, resource: Resource, amount: usize) -> Result<Charge> {
-        self.try_charge(resource, amount)?.ok_or_else(|| {
-            let (uid, limit, name) = (self.uid, resource.limit(), resource.name());
-            limited!(pr_warn!("user {uid} is at the limit of {limit} {name}\n"));
-            resource.error()
-        })
+    pub(crate) fn charge(&self, resource: Resource, amount: usize) -> ExtResult<Charge> {
+        let charge = self.try_charge(resource, amount)?;
+        charge.map_err(|total| resource.error(total))
     }
 
-    /// The same for a caller that can make room: `None` at the limit, and no log line.
-    pub(crate) fn try_charge(&self, resource: Resource, amount: usize) -> Result<Option<Charge>> {
+    /// The same for a caller that can make room. At the limit it gives what the user would hold.
+    pub(crate) fn try_charge(
+        &self,
+        resource: Resource,
+        amount: usize,
+    ) -> Result<Result<Charge, usize>> {
         let key = (self.uid, resource);
         let mut held = self.quotas.0.lock();
         let total = held.get(&key).unwrap_or(&0).saturating_add(amount);
         if total > resource.limit() {
-            return Ok(None);
+            return Ok(Err(total));
         }
         match held.get_mut(&key) {
             Some(held) => *held = total,
             None => drop(held.try_create_and_insert(key, total, GFP_KERNEL)?),
         }
-        Ok(Some(Charge {
+        Ok(Ok(Charge {
             quotas: self.quotas.clone(),
             key,
             amount,

@@ -15,6 +15,7 @@ mod fair_queue;
 mod router;
 mod send_queue;
 mod size;
+mod timing;
 mod vectors;
 
 pub(crate) use barrier::RankSet;

@@ -4,6 +4,7 @@
  * and Kbuild drops the rv_helper_ and RV_CONST_ prefixes from the bindings.
  */
 
+#include <linux/cgroup.h>
 #include <linux/cgroup_rdma.h>
 #include <linux/interval_tree.h>
 #include <linux/irq_poll.h>
@@ -13,6 +14,7 @@
 #include <linux/random.h>
 #include <linux/rtnetlink.h>
 #include <linux/sched/mm.h>
+#include <linux/user_namespace.h>
 #include <linux/vmalloc.h>
 #include <linux/wait_bit.h>
 #include <rdma/ib_addr.h>
@@ -221,6 +223,43 @@ bool rv_helper_is_network_admin(void)
 u32 rv_helper_uid_for_current(u32 uid)
 {
 	return from_kuid_munged(current_user_ns(), KUIDT_INIT(uid));
+}
+
+u32 rv_helper_accountable_uid(void)
+{
+	struct user_namespace *ns = current_user_ns();
+	kuid_t uid = current_uid();
+
+	for (; ns->parent; ns = ns->parent)
+		if (!uid_eq(ns->owner, GLOBAL_ROOT_UID))
+			uid = ns->owner;
+	return __kuid_val(uid);
+}
+
+pid_t rv_helper_current_tid(void)
+{
+	return task_pid_vnr(current);
+}
+
+/* As wait(2) has it, the low seven bits of the code are the signal. */
+u32 rv_helper_fatal_signal(void)
+{
+	return current->flags & PF_EXITING ? current->exit_code & 0x7f : 0;
+}
+
+void rv_helper_current_cgroup_path(char *path, size_t size)
+{
+#ifdef CONFIG_CGROUPS
+	struct cgroup *cgroup;
+
+	guard(rcu)();
+	cgroup = task_dfl_cgroup(current);
+#ifdef CONFIG_MEMCG
+	if (!cgroup_subsys_on_dfl(memory_cgrp_subsys))
+		cgroup = task_cgroup(current, memory_cgrp_id);
+#endif
+	cgroup_path(cgroup, path, size);
+#endif
 }
 
 struct pid *rv_helper_get_current_tgid(void)

@@ -10,6 +10,34 @@ pub(crate) fn uid() -> u32 {
     current!().uid().into_raw().val
 }
 
+/// The user who answers for the caller. Through user namespaces one user can have many IDs, so
+/// this is whoever made the outermost that root did not make, and otherwise the [`uid`].
+pub(crate) fn accountable_uid() -> u32 {
+    // SAFETY: It only looks at the caller's credentials, which keep those namespaces alive.
+    unsafe { bindings::accountable_uid() }
+}
+
+/// What `gettid` gives the caller.
+pub(crate) fn thread_id() -> u32 {
+    // SAFETY: There are no preconditions.
+    unsafe { bindings::current_tid() as u32 }
+}
+
+/// The signal that the caller is exiting of, if it is.
+pub(crate) fn fatal_signal() -> Option<u32> {
+    // SAFETY: There are no preconditions.
+    Some(unsafe { bindings::fatal_signal() }).filter(|signal| *signal != 0)
+}
+
+/// The path of the caller's cgroup from the root of its hierarchy, cut short and padded with NULs.
+/// Under cgroup v1 it is that of the memory controller.
+pub(crate) fn cgroup_path() -> [u8; 256] {
+    let mut path = [0; 256];
+    // SAFETY: The call writes at most that many bytes, which leaves the last one 0.
+    unsafe { bindings::current_cgroup_path(path.as_mut_ptr().cast(), path.len() - 1) };
+    path
+}
+
 /// What the caller's user namespace calls a [`uid`].
 pub(crate) fn uid_for_caller(uid: u32) -> u32 {
     // SAFETY: Any number is allowed.

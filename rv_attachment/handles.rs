@@ -5,6 +5,7 @@
 use crate::{
     abstractions::shared::Shared,
     rv_conn::{Connection, Peer, PeerId},
+    rv_error::{ExtResult, Obstacle},
     rv_job::{ConnectionRef, Job},
     rv_mr_cache::Reclaimer,
     rv_table::{Storage, Table},
@@ -64,13 +65,15 @@ impl Handles {
         job: &Arc<Job>,
         peer: Peer,
         reclaimer: Reclaimer<'_>,
-    ) -> Result<(u64, u64)> {
+    ) -> ExtResult<(u64, u64)> {
         let mut refs = self.refs.lock();
         if refs.by_peer.get(&peer.id()).is_some() {
-            return Err(EBUSY);
+            let message = "the file already has a handle for this peer";
+            return Err(Obstacle::State.error(EBUSY, message));
         }
         if refs.count == MAX_HANDLES {
-            return Err(ENOMEM);
+            let error = Obstacle::OwnLimit.error(ENOMEM, "the file would have too many handles");
+            return Err(error.above(MAX_HANDLES + 1, MAX_HANDLES));
         }
         let node = RBTreeNodeReservation::new(GFP_KERNEL_ACCOUNT)?;
         let storage_needed = self.table.lock().storage_needed();

@@ -3,7 +3,7 @@
 //! Why a lane lost its connection, in words for the log.
 
 use super::wire::{DreqReason, Mismatch, RejReason};
-use crate::rv_rdma::Fault;
+use crate::{rv_history::FaultKind, rv_rdma::Fault};
 use kernel::{fmt, prelude::*};
 
 /// The CM's reject code for a service that nobody listens for.
@@ -40,6 +40,75 @@ impl Cause {
             self,
             Self::Disconnected(Some(DreqReason::Close)) | Self::DeviceRemoved
         )
+    }
+
+    /// Whose doing it probably is. A user can fail a QP, so that alone is not held against a node.
+    pub(super) fn kind(&self) -> FaultKind {
+        use {DreqReason as Dreq, RejReason as Rej};
+        match *self {
+            Self::Fault(Fault::Completion(status)) if status.is_unanswered() => {
+                FaultKind::Unreachable
+            }
+            Self::Fault(Fault::Completion(status)) if status.is_access_error() => {
+                FaultKind::Program
+            }
+            Self::NoRoute(_) | Self::Unanswered => FaultKind::Unreachable,
+            Self::Fault(Fault::Refused(_))
+            | Self::CqFailed
+            | Self::PortDown
+            | Self::DeviceFailed
+            | Self::DeviceRemoved
+            | Self::Local(..)
+            | Self::FlushTimeout => FaultKind::Local,
+            Self::Rejected(_, Some(Rej::LocalFailure | Rej::Deadline))
+            | Self::Disconnected(Some(
+                Dreq::BadRtu | Dreq::LocalFailure | Dreq::CqError | Dreq::Deadline,
+            )) => FaultKind::Peer,
+            Self::Fault(Fault::Completion(_) | Fault::Abandoned)
+            | Self::QpEvent
+            | Self::PeerReconnects
+            | Self::Rejected(_, Some(Rej::LaneFailed | Rej::Reconnecting | Rej::Disconnecting))
+            | Self::Disconnected(Some(Dreq::QpError)) => FaultKind::Qp,
+            Self::Rejected(_, None | Some(Rej::NoLane))
+            | Self::Disconnected(None | Some(Dreq::Close))
+            | Self::Deadline => FaultKind::NoJob,
+            Self::Rejected(
+                _,
+                Some(Rej::InvalidReq | Rej::InvalidRep | Rej::Mismatch | Rej::NotServer),
+            )
+            | Self::InvalidRep
+            | Self::Mismatch(_)
+            | Self::PathDiffers => FaultKind::Settings,
+        }
+    }
+}
+
+/// Why a lane has failed for good.
+#[derive(Clone, Copy)]
+pub(super) struct Failure {
+    pub(super) cause: Cause,
+    pub(super) earlier: Option<Cause>,
+}
+
+impl Failure {
+    /// What has made the deadline pass, if that is the cause.
+    fn behind_deadline(&self) -> Option<Cause> {
+        self.earlier
+            .filter(|_| matches!(self.cause, Cause::Deadline))
+    }
+
+    pub(super) fn kind(&self) -> FaultKind {
+        self.behind_deadline().unwrap_or(self.cause).kind()
+    }
+}
+
+impl fmt::Display for Failure {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let cause = self.cause;
+        match self.behind_deadline() {
+            Some(earlier) => f.write_fmt(fmt!("{cause}; before that, {earlier}")),
+            None => f.write_fmt(fmt!("{cause}")),
+        }
     }
 }
 

@@ -8,11 +8,14 @@ use super::{
 };
 use crate::{
     abstractions::rdma::address::{rtnl_is_locked, Address, Link},
+    rv_error::{check_equal, ExtResult, Obstacle},
+    rv_history::JobRecord,
     rv_params,
     rv_quota::UserQuota,
     rv_rdma::{CqPool, LaneSize, Router},
 };
 use kernel::{
+    prelude::*,
     sync::{atomic::Atomic, Arc},
     time::Delta,
 };
@@ -21,7 +24,7 @@ use kernel::{
 const SHORTEST_HEARTBEAT_MS: u32 = 10;
 
 /// What all files of a job must agree on, with the defaults applied.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy)]
 pub(crate) struct Settings {
     pub(crate) num_conn: u8,
     pub(crate) index_bits: u8,
@@ -34,6 +37,22 @@ pub(crate) struct Settings {
 }
 
 impl Settings {
+    /// `EBUSY` unless they are those of the `job`.
+    pub(crate) fn check_same(&self, job: &Self) -> ExtResult {
+        macro_rules! members {
+            ($($name:ident)*) => {
+                [$((
+                    concat!(stringify!($name), " differs from that of the job's other ranks"),
+                    u64::from(self.$name),
+                    u64::from(job.$name),
+                )),*]
+            };
+        }
+        let members =
+            members!(num_conn index_bits service_id q_depth reconnect_timeout hb_interval);
+        check_equal(Obstacle::Mismatch, EBUSY, &members)
+    }
+
     /// How long a recovery may take, if there may be one.
     pub(super) fn recovery_time(&self) -> Option<Delta> {
         (self.reconnect_timeout != 0).then(|| Delta::from_secs(self.reconnect_timeout.into()))
@@ -59,6 +78,7 @@ impl Settings {
 pub(crate) struct Endpoint {
     /// Names the job in STATUS and in the trace, which must not show its key.
     pub(crate) serial: u64,
+    pub(crate) record: Arc<JobRecord>,
     pub(crate) address: Address,
     /// The port's LID now, or 0 on RoCE.
     pub(crate) lid: Atomic<u32>,

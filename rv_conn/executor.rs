@@ -19,6 +19,7 @@ use crate::{
         shared::Shared,
     },
     rv_clock::now,
+    rv_error::ExtResult,
     rv_log::limited,
     rv_quota::{Charge, Resource},
     rv_rdma::{Channel, CqPool, CqReservation},
@@ -47,7 +48,7 @@ impl Executor {
         machine: Machine,
         channel: &Shared<Channel>,
         object: ObjectCharge,
-    ) -> Result<Self> {
+    ) -> ExtResult<Self> {
         let endpoint = &context.endpoint;
         let charges = (endpoint.quota.charge(Resource::Lanes, 1)?, object);
         let cq = CqPool::reserve(&endpoint.cqs, channel)?;
@@ -180,7 +181,8 @@ impl Executor {
             (Timer::Finish | Timer::Linger, _) => Some(Delta::from_secs(5)),
             (Timer::Flush, _) => Some(Delta::from_secs(10)),
             (Timer::RefusedFlush, _) => Some(Delta::from_millis(500)),
-            (Timer::Stall, _) => settings.stall_limit(),
+            // Without a limit it runs too, since `stall_timeout` may be written meanwhile.
+            (Timer::Stall, _) => settings.stall_limit().or(Some(Delta::from_secs(1))),
             (Timer::StallRecheck, _) => Some(Delta::from_millis(200)),
             (Timer::PortRecheck, _) => Some(Delta::from_millis(100)),
         };
@@ -198,7 +200,9 @@ impl Executor {
             self.update_timers();
             let state = self.machine.state();
             let context = &self.handshake.context;
-            context.stats.lock().enter(context, state, cause);
+            let turn = context.stats.lock().enter(context, state, cause);
+            // First, so that a rank which exits on the news leaves it in its job's history.
+            turn.inspect(|turn| turn.report(context));
             if state.is_final() {
                 self.channel.fail();
             }

@@ -250,7 +250,9 @@ impl Handshake {
     /// Admits posts, on the terms of the current ID.
     pub(super) fn open(&self, channel: &Channel) {
         let mut stats = self.context.stats.lock();
-        stats.opened(&self.context, channel.open(), self.agreement);
+        let turn = stats.opened(&self.context, channel.open(), self.agreement);
+        drop(stats);
+        turn.inspect(|turn| turn.report(&self.context));
     }
 
     fn send_rej_on(&self, id: &ConnectionId<CmEvents>, reason: RejReason, recoverable: bool) {

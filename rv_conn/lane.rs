@@ -6,6 +6,7 @@ use super::{
     cm_events::CmEvents,
     executor::Executor,
     handshake::InboundReq,
+    health::Health,
     machine::Machine,
     stats::LaneStats,
     wire::{RejReason, Role},
@@ -24,6 +25,7 @@ use crate::{
         shared::Shared,
     },
     rv_clock::now,
+    rv_error::ExtResult,
     rv_rdma::Channel,
     rv_ring::Ring,
 };
@@ -53,13 +55,15 @@ pub(super) struct Context {
     pub(super) peer: PeerId,
     pub(super) id: LaneId,
     pub(super) stats: Arc<SpinLock<LaneStats>>,
+    pub(super) health: Arc<Health>,
     pub(super) waker: Waker,
 }
 
 impl fmt::Display for Context {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let device = self.endpoint.address.device();
-        f.write_fmt(fmt!("{device}: peer {} lane {}", self.peer, self.id.index))
+        let (job, device) = (&*self.endpoint.record, self.endpoint.address.device());
+        let (peer, lane) = (self.peer, self.id.index);
+        f.write_fmt(fmt!("{job}: {device}: peer {peer} lane {lane}"))
     }
 }
 
@@ -80,8 +84,9 @@ impl Lane {
         peer: PeerId,
         role: Role,
         id: LaneId,
+        health: &Arc<Health>,
         object: ObjectCharge,
-    ) -> Result<(Actor<Self>, Shared<Channel>)> {
+    ) -> ExtResult<(Actor<Self>, Shared<Channel>)> {
         let machine = Machine::new(role, endpoint.settings.recovery_time().is_some());
         let stats = new_spinlock!(LaneStats::new(id, machine.state()));
         let stats = Arc::pin_init(stats, GFP_KERNEL_ACCOUNT)?;
@@ -95,6 +100,7 @@ impl Lane {
             peer,
             id,
             stats: lane.stats.clone(),
+            health: health.clone(),
             waker: lane.waker(),
         };
         let channel = Channel::new(

@@ -3,7 +3,10 @@
 //! The remote end of a connection, and which paths lead to it.
 
 use super::{wire::Role, Endpoint};
-use crate::abstractions::rdma::{address::Gid, path::Path};
+use crate::{
+    abstractions::rdma::{address::Gid, path::Path},
+    rv_error::{check_equal, ExtError, ExtResult, Obstacle},
+};
 use kernel::{fmt, prelude::*};
 
 /// A remote port, as the fabric knows it.
@@ -30,7 +33,7 @@ impl fmt::Display for PeerId {
 }
 
 /// The fields of a global route header. Numbers are in host order.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy)]
 pub(crate) struct GlobalRoute {
     pub(crate) gid: Gid,
     pub(crate) flow_label: u32,
@@ -41,12 +44,23 @@ pub(crate) struct GlobalRoute {
 /// A peer, as CONN_CREATE describes it.
 ///
 /// It has no rate and no source path bits, which follow the local link as it was when a rank began.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy)]
 pub(crate) struct Peer {
     pub(crate) rem_addr: u32,
     pub(crate) global: Option<GlobalRoute>,
     pub(crate) lid: u16,
     pub(crate) service_level: u8,
+}
+
+/// Pairs members of `$value` and `$wanted` for [`check_equal`].
+macro_rules! members {
+    ($value:expr, $wanted:expr, $what:literal: $($name:ident)*) => {
+        [$((
+            concat!(stringify!($name), " differs from ", $what),
+            u64::from($value.$name),
+            u64::from($wanted.$name),
+        )),*]
+    };
 }
 
 impl Peer {
@@ -67,13 +81,30 @@ impl Peer {
         }
     }
 
-    /// Whether the path of a CONN_CONNECT says the same as this.
-    pub(crate) fn is_reached_by(&self, path: &Path) -> bool {
-        let same_way =
-            |route: GlobalRoute| (route.gid, route.hop_limit) == (path.remote_gid, path.hop_limit);
-        path.remote_lid == u32::from(self.lid)
-            && self.global.is_none_or(same_way)
-            && self.has_service_of(path)
+    /// `EEXIST` unless `first`, which has the same ID, is described alike.
+    pub(crate) fn check_same(&self, first: &Self) -> ExtResult {
+        let check = |members: &[_]| check_equal(Obstacle::Mismatch, EEXIST, members);
+        check(&members!(self, first, "another rank's for this peer": lid service_level))?;
+        self.global.zip(first.global).map_or(Ok(()), |(own, first)| {
+            check(&members!(own, first, "another rank's for this peer": flow_label hop_limit traffic_class))
+        })
+    }
+
+    /// `EINVAL` unless the path of a CONN_CONNECT says the same as this.
+    pub(crate) fn check_path(&self, path: &Path) -> ExtResult {
+        let check = |members: &[_]| check_equal(Obstacle::Argument, EINVAL, members);
+        let message = "the path's dlid differs from that of CONN_CREATE";
+        check(&[(message, path.remote_lid.into(), self.lid.into())])?;
+        check(&members!(path, self, "that of CONN_CREATE": service_level))?;
+        match self.global {
+            Some(route) if route.gid != path.remote_gid => Err(ExtError::invalid(
+                "the path's dgid differs from that of CONN_CREATE",
+            )),
+            Some(route) => check(
+                &members!(path, route, "that of CONN_CREATE": flow_label hop_limit traffic_class),
+            ),
+            None => Ok(()),
+        }
     }
 
     /// Whether `path` has the quality of service that was asked for.
@@ -91,12 +122,17 @@ pub(super) fn in_same_partition(a: &Path, b: &Path) -> bool {
     a.pkey | FULL_MEMBER == b.pkey | FULL_MEMBER
 }
 
-/// Whether two ranks' paths can share a connection. They may differ in what each rank reads from
-/// its link or its environment: the rate, the MTU, the packet lifetime and the local LID.
-pub(super) fn can_share(a: &Path, b: &Path) -> bool {
-    let compared = |path: &Path| {
-        let class = (path.service_level, path.traffic_class, path.flow_label);
-        (path.remote_gid, path.remote_lid, path.hop_limit, class)
-    };
-    compared(a) == compared(b) && in_same_partition(a, b)
+/// `EEXIST` unless two ranks' paths can share a connection. They may differ in what each rank reads
+/// from its link or its environment: the rate, the MTU, the packet lifetime and the local LID.
+pub(super) fn check_can_share(path: &Path, first: &Path) -> ExtResult {
+    let check = |members: &[_]| check_equal(Obstacle::Mismatch, EEXIST, members);
+    if path.remote_gid != first.remote_gid {
+        let message = "the path's dgid differs from another rank's for this peer";
+        return Err(Obstacle::Mismatch.error(EEXIST, message));
+    }
+    if !in_same_partition(path, first) {
+        check(&members!(path, first, "another rank's for this peer": pkey))?;
+    }
+    check(&members!(path, first, "another rank's for this peer":
+        remote_lid hop_limit service_level traffic_class flow_label))
 }

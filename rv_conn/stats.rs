@@ -2,23 +2,15 @@
 
 //! What can be seen of a lane from outside: its state, its counters, its trace and its log lines.
 
-use super::{events::State, lane::Context, wire::Agreement, Cause};
+use super::{cause::Failure, events::State, health::Turn, lane::Context, wire::Agreement, Cause};
 use crate::{
     abstractions::{rdma::cm::CmEventKind, rv::trace::LaneId},
     rv_clock::now,
+    rv_history::FaultKind,
     rv_log::limited,
 };
 use core::mem::replace;
-use kernel::{
-    prelude::*,
-    sync::atomic::{Atomic, Relaxed},
-    time::Delta,
-};
-
-/// How often any lane has recovered since the module was loaded.
-pub(crate) static RECOVERIES: Atomic<u64> = Atomic::new(0);
-/// How many have failed for good, other than by a peer's close or a device's removal.
-pub(crate) static FAILURES: Atomic<u64> = Atomic::new(0);
+use kernel::{prelude::*, time::Delta};
 
 /// The microseconds spent in one state.
 #[derive(Clone, Copy, Default)]
@@ -75,8 +67,8 @@ pub(crate) struct LaneStats {
     pub(crate) last_cause: Option<Cause>,
     /// The last cause that was not routine, and its time.
     pub(crate) last_error: Option<(Cause, Delta)>,
-    /// The log has said that the lane is in trouble, and not yet that it is over.
-    logged_trouble: bool,
+    /// What began the trouble that the lane is in.
+    trouble: Option<Cause>,
     pub(crate) counters: ConnCounters,
 }
 
@@ -90,15 +82,20 @@ impl LaneStats {
             agreement: Agreement::default(),
             last_cause: None,
             last_error: None,
-            logged_trouble: false,
+            trouble: None,
             counters: ConnCounters::default(),
         }
     }
 
     /// Records, traces and logs that `lane` is in `state`, unless it already was.
-    pub(super) fn enter(&mut self, lane: &Context, state: State, cause: Option<Cause>) {
+    pub(super) fn enter(
+        &mut self,
+        lane: &Context,
+        state: State,
+        cause: Option<Cause>,
+    ) -> Option<Turn> {
         if self.state == state {
-            return;
+            return None;
         }
         let states = [self.state, state].map(state_name);
         match cause {
@@ -109,32 +106,34 @@ impl LaneStats {
         }
         self.add_time();
         self.state = state;
-        if let Some(cause) = cause.filter(|cause| !cause.is_routine() && state != State::Closed) {
-            self.log(lane, cause);
-            self.last_error = Some((cause, now()));
-        }
+        let error = cause.filter(|cause| !cause.is_routine() && state != State::Closed);
+        let turn = error.and_then(|cause| self.log(lane, cause));
+        self.last_error = error.map(|cause| (cause, now())).or(self.last_error);
         self.last_cause = cause.or(self.last_cause);
+        turn
     }
 
-    fn log(&mut self, lane: &Context, cause: Cause) {
+    fn log(&mut self, lane: &Context, cause: Cause) -> Option<Turn> {
         if self.state == State::Error {
-            FAILURES.add(1, Relaxed);
-            match (cause, self.last_cause) {
-                (Cause::Deadline, Some(earlier)) => {
-                    limited!(pr_warn!(
-                        "{lane}: failed: {cause}; before that, {earlier}\n"
-                    ));
-                }
-                _ => limited!(pr_warn!("{lane}: failed: {cause}\n")),
-            }
-        } else if !replace(&mut self.logged_trouble, true) {
-            let next = if self.was_connected {
-                "reconnecting"
-            } else {
-                "trying again"
-            };
-            limited!(pr_warn!("{lane}: {next}: {cause}\n"));
+            // A node whose own port is down finds no route to its peers either.
+            let own_fault = self
+                .trouble
+                .filter(|first| first.kind() == FaultKind::Local);
+            let earlier = own_fault.or(self.last_cause);
+            let failure = Failure { cause, earlier };
+            limited!(pr_warn!("{lane}: failed: {failure}\n"));
+            return Some(Turn::Failed(failure));
         }
+        if self.trouble.is_some() {
+            return None;
+        }
+        self.trouble = Some(cause);
+        let next = match self.was_connected {
+            true => "reconnecting",
+            false => "trying again",
+        };
+        limited!(pr_warn!("{lane}: {next}: {cause}\n"));
+        Some(Turn::Faulted(cause))
     }
 
     fn add_time(&mut self) {
@@ -156,15 +155,22 @@ impl LaneStats {
     }
 
     /// Records that `lane` has been opened for the `count`th time, on these terms.
-    pub(super) fn opened(&mut self, lane: &Context, count: u32, agreement: Agreement) {
-        if replace(&mut self.was_connected, true) {
-            self.counters.recoveries = self.counters.recoveries.wrapping_add(1);
-            RECOVERIES.add(1, Relaxed);
-        }
-        if replace(&mut self.logged_trouble, false) {
+    pub(super) fn opened(
+        &mut self,
+        lane: &Context,
+        count: u32,
+        agreement: Agreement,
+    ) -> Option<Turn> {
+        self.agreement = agreement;
+        let trouble = self.trouble.take();
+        if trouble.is_some() {
             limited!(pr_info!("{lane}: connected, with a count of {count}\n"));
         }
-        self.agreement = agreement;
+        if !replace(&mut self.was_connected, true) {
+            return trouble.map(|_| Turn::ConnectedLate);
+        }
+        self.counters.recoveries = self.counters.recoveries.wrapping_add(1);
+        Some(Turn::Recovered(trouble))
     }
 
     pub(super) fn count_sent(&mut self, kind: CmEventKind) {

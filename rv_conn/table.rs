@@ -232,8 +232,9 @@ impl listener::Handler for Service {
 /// is one that both ends have stated, that server gives up too.
 fn refuse(connection: &Connection, lane: u8, cause: Cause) {
     let (device, peer) = (connection.endpoint.address.device(), connection.peer.id());
+    let job = &*connection.endpoint.record;
     limited!(pr_warn!(
-        "{device}: peer {peer} lane {lane}: refused: {cause}\n"
+        "{job}: {device}: peer {peer} lane {lane}: refused: {cause}\n"
     ));
     let mut channels = connection.channels.iter();
     let is_new = channels.all(|channel| channel.conn_count(None) == Ok(0));

@@ -2,7 +2,7 @@
 
 //! ATTACH.
 
-use super::{version, File};
+use super::{refusal::bad_address, size_of_argument, version, File};
 use crate::{
     abstractions::{
         rdma::{
@@ -15,6 +15,7 @@ use crate::{
     rv_attachment::Attachment,
     rv_conn::{JobKey, Settings},
     rv_device::{Adapter, JobParams},
+    rv_error::{ExtError, ExtResult, Obstacle},
     rv_job,
     rv_mr_cache::{Backend, Cache, FileCache, GpuCache, Owner, Reclaimer},
     rv_node::{NodeSharers, Reservation},
@@ -25,6 +26,7 @@ use core::mem::offset_of;
 use kernel::{
     page::PAGE_SIZE,
     prelude::*,
+    str::BStr,
     sync::atomic::{Full, Relaxed, Release},
 };
 
@@ -42,6 +44,14 @@ fn or_default<T: Default + PartialEq>(value: T, default: T) -> T {
         default
     } else {
         value
+    }
+}
+
+/// Refuses a member that is above its limit.
+fn check_at_most(message: &'static str, value: impl Into<u32>, limit: u32) -> ExtResult {
+    match value.into() {
+        value if value > limit => Err(ExtError::invalid(message).above(value, limit)),
+        _ => Ok(()),
     }
 }
 
@@ -66,11 +76,11 @@ struct AttachArgs {
 }
 
 impl AttachArgs {
-    fn parse(input: &rv_attach_params_in) -> Result<Self> {
-        let name = CStr::from_bytes_until_nul(&input.dev_name).map_err(|_| EINVAL)?;
-        if name.is_empty() {
-            return Err(EINVAL);
-        }
+    fn parse(input: &rv_attach_params_in) -> ExtResult<Self> {
+        let name = CStr::from_bytes_until_nul(&input.dev_name)
+            .ok()
+            .filter(|name| !name.is_empty());
+        let name = name.ok_or(ExtError::invalid("dev_name is empty, or has no NUL"))?;
         let mut device_name = [0; NAME_SIZE];
         let bytes = device_name.iter_mut().zip(name.to_bytes());
         bytes.for_each(|(to, from)| *to = *from);
@@ -84,15 +94,21 @@ impl AttachArgs {
             uapi::RV_RDMA_MODE_KERNEL => (Some(device_name), Some(Self::parse_job(input)?)),
             uapi::RV_RDMA_MODE_USER if rv_params::user_mrs_enabled() => (Some(device_name), None),
             uapi::RV_RDMA_MODE_GPU_ONLY if GPU_ENABLED => (None, None),
-            _ => return Err(EINVAL),
+            uapi::RV_RDMA_MODE_USER => return Err(rv_params::no_user_mrs()),
+            _ => {
+                let error = Obstacle::Unsupported.error(EINVAL, "the module has no such rdma_mode");
+                return Err(error.value(mode));
+            }
         };
-        if device_name.is_some() && mode & GPU_FLAGS != 0 && input.port_num == 0 {
-            return Err(EINVAL);
+        let needs_port = job.is_some() || (device_name.is_some() && mode & GPU_FLAGS != 0);
+        if needs_port && input.port_num == 0 {
+            return Err(ExtError::invalid("port_num is 0, and ports count from 1"));
         }
         let has_gpu_cache = device_name.is_none() || mode & uapi::RV_RDMA_MODE_GPU != 0;
         let timeout_ms = u64::from(input.reconnect_timeout) * 1000;
         if (1..=input.hb_interval.into()).contains(&timeout_ms) {
-            return Err(EINVAL);
+            let message = "hb_interval is not less than reconnect_timeout, in milliseconds";
+            return Err(ExtError::invalid(message).above(input.hb_interval, timeout_ms - 1));
         }
         let default_cache = match mode & uapi::RV_RDMA_MODE_UPSIZE_CPU {
             0 => rv_params::mr_cache_size.get(),
@@ -121,23 +137,34 @@ impl AttachArgs {
         }
     }
 
-    fn parse_job(input: &rv_attach_params_in) -> Result<JobParams> {
-        if input.port_num == 0
-            || u32::from(input.num_conn) > uapi::RV_MAX_NUM_CONN
-            || u32::from(input.index_bits) > uapi::RV_MAX_INDEX_BITS
-            || input.cq_entries > uapi::RV_MAX_CQ_ENTRIES
-        {
-            return Err(EINVAL);
-        }
-        let default_lanes = rv_params::num_conn.get().clamp(1, uapi::RV_MAX_NUM_CONN);
+    fn parse_job(input: &rv_attach_params_in) -> ExtResult<JobParams> {
+        check_at_most(
+            "num_conn is too high",
+            input.num_conn,
+            uapi::RV_MAX_NUM_CONN,
+        )?;
+        check_at_most(
+            "index_bits is too high",
+            input.index_bits,
+            uapi::RV_MAX_INDEX_BITS,
+        )?;
+        check_at_most(
+            "cq_entries is too high",
+            input.cq_entries,
+            uapi::RV_MAX_CQ_ENTRIES,
+        )?;
+        let key = JobKey::new(&input.job_key, input.job_key_len).ok_or_else(|| {
+            let error = ExtError::invalid("job_key_len is too high");
+            error.above(input.job_key_len, uapi::RV_MAX_JOB_KEY_LEN)
+        })?;
         Ok(JobParams {
             port: input.port_num,
             gid_index: input.loc_gid_index,
             loc_addr: input.loc_addr,
-            key: JobKey::new(&input.job_key, input.job_key_len).ok_or(EINVAL)?,
+            key,
             gid: Gid(input.loc_gid),
             settings: Settings {
-                num_conn: or_default(input.num_conn, default_lanes as u8),
+                num_conn: or_default(input.num_conn, rv_params::default_lanes()),
                 index_bits: input.index_bits,
                 service_id: or_default(input.service_id, rv_params::service_id.get() as u64),
                 q_depth: or_default(input.q_depth, rv_params::q_depth.get().max(1)),
@@ -149,36 +176,62 @@ impl AttachArgs {
 }
 
 impl File {
-    pub(super) fn attach(&self, argument: UserPtr, size: usize) -> Result {
+    pub(super) fn attach(&self, command: u32, argument: UserPtr) -> Result {
+        let args = self.read_attach_args(argument, size_of_argument(command));
+        let args = args.map_err(|error| self.refuse(command, fmt!("attach"), error))?;
+        self.attach_as(&args, argument).map_err(|error| {
+            let name = args.device_name.as_ref();
+            match name.and_then(|name| CStr::from_bytes_until_nul(name).ok()) {
+                Some(name) => {
+                    // This escapes what is not printable.
+                    let name = BStr::from_bytes(name.to_bytes());
+                    self.refuse(command, fmt!("attach to {name}"), error)
+                }
+                None => self.refuse(command, fmt!("attach"), error),
+            }
+        })
+    }
+
+    fn read_attach_args(&self, argument: UserPtr, size: usize) -> ExtResult<AttachArgs> {
         if self.version.load(Relaxed) == 0 {
-            return Err(EINVAL);
+            return Err(Obstacle::State.error(EINVAL, "CAPABILITY has not been called"));
         }
-        let quota = self.node.quotas.of_current_user();
-        let args = AttachArgs::parse(&uapi::read_prefix(argument, size)?)?;
+        let args = AttachArgs::parse(&uapi::read_prefix(argument, size).map_err(bad_address)?)?;
         if args.gpu.is_some() && self.gpu_version.load(Relaxed) < GPU_CACHE_VERSION {
-            return Err(EINVAL);
+            let message = "a GPU cache needs CAPABILITY to have declared GPU ABI 1.3 or later";
+            return Err(Obstacle::State.error(EINVAL, message));
         }
+        Ok(args)
+    }
+
+    fn attach_as(&self, args: &AttachArgs, argument: UserPtr) -> ExtResult {
         if self.claimed.xchg(true, Full) {
-            return Err(EBUSY);
+            return Err(Obstacle::State.error(EBUSY, "the file is attached already, or watches"));
         }
-        self.attach_claimed(&args, quota, argument)
+        self.attach_claimed(args, argument)
             .inspect_err(|_| self.claimed.store(false, Release))
     }
 
-    fn attach_claimed(&self, args: &AttachArgs, quota: UserQuota, argument: UserPtr) -> Result {
-        let needs_cache = args.device_name.is_some();
-        if (needs_cache && args.cache_mib == 0)
-            || args.gpu.as_ref().is_some_and(|gpu| gpu.cache_mib == 0)
-        {
-            return Err(EINVAL);
+    fn attach_claimed(&self, args: &AttachArgs, argument: UserPtr) -> ExtResult {
+        let no_size = |message| Err(Obstacle::CacheSize.error(EINVAL, message).value(0));
+        if args.device_name.is_some() && args.cache_mib == 0 {
+            return no_size(
+                "no cache size was given, and the module's mr_cache_size (or mr_cache_size_gpu) is",
+            );
         }
+        if args.gpu.as_ref().is_some_and(|gpu| gpu.cache_mib == 0) {
+            return no_size("no GPU cache size was given, and the module's gpu_cache_size (or gpu_rdma_cache_size) is");
+        }
+        let quota = self.node.quotas.of_current_user();
         let (attachment, output) = self.join(args, quota)?;
         // The node can detach the file by now, so a page fault here does not hold up its device.
-        self.store(output, args, argument).inspect_err(|_| {
+        self.store(output, args, argument).map_err(|errno| {
             // Here and now, so that a retry does not find this attempt's index still taken.
             attachment.release();
             self.node.forget(&attachment);
+            bad_address(errno)
         })?;
+        self.entry.file.activity.lock().attached_as = Some(attachment.id.serial);
         self.attachment.populate(attachment);
         Ok(())
     }
@@ -208,7 +261,7 @@ impl File {
         &self,
         args: &AttachArgs,
         quota: UserQuota,
-    ) -> Result<(Shared<Attachment>, rv_attach_params_out)> {
+    ) -> ExtResult<(Shared<Attachment>, rv_attach_params_out)> {
         let owner = Owner::current()?;
         let gpu = args
             .gpu
@@ -259,7 +312,11 @@ impl File {
             let direct = self.node.direct.clone().ok_or(EINVAL)?;
             GpuCache::new(id.serial, gpu.cache_mib, owner, backend, quota, direct)
         };
-        let host = Cache::new(id.serial, args.cache_mib, owner, backend(None))?;
+        let account = self
+            .node
+            .pinned
+            .open(job.map(|job| job.endpoint.record.pinned.clone()))?;
+        let host = Cache::new(id.serial, args.cache_mib, owner, backend(None), account)?;
         let cache = FileCache::new(host, gpu.map(gpu_cache).transpose()?);
         let attachment = Attachment::new(id, member, &self.ring, args.ring_slots, cache)?;
         let remembered = self.node.remember(&attachment, room);

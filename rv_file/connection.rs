@@ -2,7 +2,7 @@
 
 //! The commands that make, examine and release connections.
 
-use super::File;
+use super::{refusal::bad_address, File};
 use crate::{
     abstractions::{
         rdma::{address::Gid, path::Path},
@@ -15,11 +15,12 @@ use crate::{
     rv_attachment::Attachment,
     rv_conn::{GlobalRoute, Peer},
     rv_device::Member,
+    rv_error::{ExtError, ExtResult},
     rv_mr_cache::Reclaimer,
 };
 use kernel::prelude::*;
 
-fn parse_peer(input: &rv_conn_create_params_in, member: &Member) -> Result<Peer> {
+fn parse_peer(input: &rv_conn_create_params_in, member: &Member) -> ExtResult<Peer> {
     let (ah, job) = (&input.ah, &member.job);
     // The GID may have moved since this file attached.
     let is_own_gid = |index| index == member.gid_index || job.endpoint.address.index() == Ok(index);
@@ -34,11 +35,20 @@ fn parse_peer(input: &rv_conn_create_params_in, member: &Member) -> Result<Peer>
         lid: ah.dlid,
         service_level: ah.sl,
     };
-    let is_valid = (peer.lid != 0 || job.endpoint.address.is_roce())
-        && (peer.global.is_none() || is_own_gid(ah.grh.sgid_index.into()))
-        && ah.port_num == job.id.port
-        && peer.local_role(&job.endpoint).is_some();
-    is_valid.then_some(peer).ok_or(EINVAL)
+    let error = if peer.lid == 0 && !job.endpoint.address.is_roce() {
+        ExtError::invalid("dlid is 0 on InfiniBand")
+    } else if peer.global.is_some() && !is_own_gid(ah.grh.sgid_index.into()) {
+        let error = ExtError::invalid("sgid_index differs from the loc_gid_index of ATTACH");
+        error.expected(ah.grh.sgid_index, member.gid_index)
+    } else if ah.port_num != job.id.port {
+        let error = ExtError::invalid("port_num differs from that of ATTACH");
+        error.expected(ah.port_num, job.id.port)
+    } else if peer.local_role(&job.endpoint).is_none() {
+        ExtError::invalid("the peer has the job's own address")
+    } else {
+        return Ok(peer);
+    };
+    Err(error)
 }
 
 fn parse_path(path: &ib_user_path_rec) -> Path {
@@ -65,9 +75,9 @@ impl File {
         attachment.rank.map(|_| attachment).ok_or(EINVAL)
     }
 
-    pub(super) fn conn_create(&self, argument: UserPtr) -> Result {
-        let input: rv_conn_create_params_in = uapi::read(argument)?;
-        let attachment = self.attached()?;
+    pub(super) fn conn_create(&self, argument: UserPtr) -> ExtResult {
+        let input: rv_conn_create_params_in = uapi::read(argument).map_err(bad_address)?;
+        let attachment = self.attached().map_err(|errno| self.state_error(errno))?;
         let handles = &attachment.handles;
         let (own, sharers) = (
             Some(&attachment.cache.host),
@@ -81,23 +91,28 @@ impl File {
             handle,
             conn_handle,
         };
-        uapi::write(argument, &output).inspect_err(|_| drop(handles.remove(handle)))
+        let written = uapi::write(argument, &output).map_err(bad_address);
+        written.inspect_err(|_| drop(handles.remove(handle)))
     }
 
-    pub(super) fn conn_connect(&self, argument: UserPtr) -> Result {
-        let input: rv_conn_connect_params_in = uapi::read(argument)?;
+    pub(super) fn conn_connect(&self, argument: UserPtr) -> ExtResult {
+        let input: rv_conn_connect_params_in = uapi::read(argument).map_err(bad_address)?;
         let path = parse_path(&input.path);
-        let attachment = self.attached()?;
+        let attachment = self.attached().map_err(|errno| self.state_error(errno))?;
         attachment.with_member(|member| {
             if path.local_gid != member.job.endpoint.address.gid() {
-                return Err(EINVAL);
+                return Err(ExtError::invalid("the path's sgid is not the job's GID"));
             }
             let handles = &attachment.handles;
-            let connection = handles.get(input.handle)?;
-            let result = match connection.peer.is_reached_by(&path) {
-                true if !path.is_valid() => return Err(EINVAL),
-                true => connection.connect(path),
-                false => Err(EINVAL),
+            let unknown = |_| ExtError::invalid("the file has no such handle").value(input.handle);
+            let connection = handles.get(input.handle).map_err(unknown)?;
+            let result = match connection.peer.check_path(&path) {
+                Ok(()) if !path.is_valid() => {
+                    let message =
+                        "the path's mtu, flow_label, sl, rate or packet_life_time is out of range";
+                    return Err(ExtError::invalid(message));
+                }
+                checked => checked.and_then(|()| connection.connect(path)),
             };
             // The reference takes the handle away for these two, so a client will not use it again.
             result.inspect_err(|_| drop(handles.remove(input.handle)))

@@ -3,8 +3,8 @@
 //! The commands for GPU memory, and the GPU cache's counters for STATUS.
 
 use super::{
-    memory::{mr_params, pages},
-    File,
+    memory::{mr_params, pages, pages_to_register},
+    size_of_argument, File,
 };
 use crate::{
     abstractions::rv::uapi::{
@@ -12,6 +12,7 @@ use crate::{
         rv_mem_params_in,
     },
     rv_attachment::Attachment,
+    rv_error::{ExtError, Obstacle},
     rv_mr_cache::{Allocation, GpuCache, Keys},
     rv_params::GPU_ENABLED,
 };
@@ -63,16 +64,18 @@ pub(super) fn encode_gpu_cache(cache: &GpuCache) -> rv_gpu_cache_stats_params_ou
 }
 
 impl File {
-    /// REG_MEM for GPU memory, with an argument of `size` bytes.
+    /// REG_MEM for GPU memory.
     #[inline(never)]
     pub(super) fn reg_gpu_mem(
         &self,
+        command: u32,
         attachment: &Attachment,
         input: &rv_mem_params_in,
-        size: usize,
     ) -> Result<Keys> {
-        let cache = attachment.cache.gpu()?;
-        let range = pages(input.addr, input.length).ok_or(EFAULT)?;
+        let refuse = |error| self.refuse_reg_mem(command, error);
+        let no_cache = |errno| refuse(Obstacle::State.error(errno, "the file has no GPU cache"));
+        let cache = attachment.cache.gpu().map_err(no_cache)?;
+        let range = pages_to_register(input).map_err(refuse)?;
         let allocation = Allocation {
             id: input.alloc_id,
             fd: input.ipc_handle,
@@ -80,14 +83,17 @@ impl File {
         };
         // PSM3 takes an `iova` of 0 for none.
         let is_named = allocation.fd != 0 && input.addr != 0 && range.start >= allocation.base;
-        if size != size_of_val(input) || !is_named {
-            return Err(EINVAL);
+        if size_of_argument(command) != size_of_val(input) || !is_named {
+            let message =
+                "GPU memory needs an ipc_handle, and an addr from base_addr on that is not 0";
+            return Err(refuse(ExtError::invalid(message)));
         }
         match cache.hit(range, input.access, allocation.id) {
             Some(keys) => Ok(keys),
             None => {
-                let request = mr_params(attachment, input)?;
-                cache.miss(&request, allocation, &self.node.sharers_of(attachment))
+                let request = mr_params(attachment, input).map_err(refuse)?;
+                let sharers = self.node.sharers_of(attachment);
+                cache.miss(&request, allocation, &sharers).map_err(refuse)
             }
         }
     }
@@ -107,7 +113,9 @@ impl File {
         };
         let start = match cache.hit_mapping(range, input.access, allocation.id) {
             Some(start) => start,
-            None => cache.map(range, input.access, allocation)?,
+            None => cache
+                .map(range, input.access, allocation)
+                .map_err(|error| error.errno)?,
         };
         let output = rv_gpu_mem_params_out {
             host_buf_addr: (start + (input.gpu_buf_addr as usize - range.start)) as u64,

@@ -2,7 +2,7 @@
 
 //! The commands of the registration cache.
 
-use super::File;
+use super::{refusal::bad_address, size_of_argument, File};
 use crate::{
     abstractions::{
         interval_tree::Interval,
@@ -12,6 +12,7 @@ use crate::{
         },
     },
     rv_attachment::Attachment,
+    rv_error::{ExtError, ExtResult, Obstacle},
     rv_mr_cache::{Amount, Keys, MrParams},
     rv_params,
 };
@@ -27,17 +28,25 @@ pub(super) fn pages(address: u64, len: u64) -> Option<Interval> {
     })
 }
 
+/// The pages of a registration.
+#[inline]
+pub(super) fn pages_to_register(input: &rv_mem_params_in) -> ExtResult<Interval> {
+    let message = "the range is empty, or passes the end of memory";
+    pages(input.addr, input.length).ok_or(Obstacle::Argument.error(EFAULT, message))
+}
+
 /// What `input` asks for, unless the file cannot have that kind of MR.
-pub(super) fn mr_params(attachment: &Attachment, input: &rv_mem_params_in) -> Result<MrParams> {
-    let is_allowed = match input.access & uapi::IBV_ACCESS_KERNEL {
-        0 => rv_params::user_mrs_enabled(),
-        _ => attachment.rank.is_some(),
-    };
-    if !is_allowed {
-        return Err(EINVAL);
+pub(super) fn mr_params(attachment: &Attachment, input: &rv_mem_params_in) -> ExtResult<MrParams> {
+    match input.access & uapi::IBV_ACCESS_KERNEL {
+        0 if !rv_params::user_mrs_enabled() => return Err(rv_params::no_user_mrs()),
+        1.. if attachment.rank.is_none() => {
+            let message = "a kernel MR needs a file in KERNEL mode";
+            return Err(Obstacle::State.error(EINVAL, message));
+        }
+        _ => {}
     }
     Ok(MrParams {
-        range: pages(input.addr, input.length).ok_or(EFAULT)?,
+        range: pages_to_register(input)?,
         access: input.access,
         #[cfg(CONFIG_INFINIBAND_RV_USER_MR)]
         user_pd: crate::rv_mr_cache::UserPd {
@@ -52,10 +61,23 @@ pub(super) fn mr_params(attachment: &Attachment, input: &rv_mem_params_in) -> Re
 }
 
 impl File {
+    /// Out of line, so that a hit spends nothing on the causes of refusals.
+    #[cold]
     #[inline(never)]
-    fn miss(&self, attachment: &Attachment, input: &rv_mem_params_in) -> Result<Keys> {
-        let (request, cache) = (mr_params(attachment, input)?, &attachment.cache.host);
-        cache.miss(&request, &self.node.sharers_of(attachment))
+    pub(super) fn refuse_reg_mem(&self, command: u32, error: ExtError) -> Error {
+        self.refuse(command, fmt!("register memory"), error)
+    }
+
+    #[inline(never)]
+    fn miss(
+        &self,
+        command: u32,
+        attachment: &Attachment,
+        input: &rv_mem_params_in,
+    ) -> Result<Keys> {
+        let (cache, sharers) = (&attachment.cache.host, self.node.sharers_of(attachment));
+        let keys = mr_params(attachment, input).and_then(|request| cache.miss(&request, &sharers));
+        keys.map_err(|error| self.refuse_reg_mem(command, error))
     }
 
     /// Takes back a registration of which the process could not be told.
@@ -67,17 +89,21 @@ impl File {
     }
 
     #[inline]
-    pub(super) fn reg_mem(&self, argument: UserPtr, size: usize) -> Result {
-        let input: rv_mem_params_in = uapi::read_prefix(argument, size)?;
-        let attachment = self.owned()?;
+    pub(super) fn reg_mem(&self, command: u32, argument: UserPtr) -> Result {
+        let refuse = |error| self.refuse_reg_mem(command, error);
+        let input = uapi::read_prefix(argument, size_of_argument(command));
+        let input: rv_mem_params_in = input.map_err(|errno| refuse(bad_address(errno)))?;
+        let attachment = self
+            .owned()
+            .map_err(|errno| refuse(self.state_error(errno)))?;
         // What the file may not register is not in its cache, so only a miss checks that.
         let keys = if input.access & uapi::IBV_ACCESS_IS_GPU_ADDR != 0 {
-            self.reg_gpu_mem(attachment, &input, size)?
+            self.reg_gpu_mem(command, attachment, &input)?
         } else {
             let range = pages(input.addr, input.length);
             match range.and_then(|range| attachment.cache.host.hit(range, input.access)) {
                 Some(keys) => keys,
-                None => self.miss(attachment, &input)?,
+                None => self.miss(command, attachment, &input)?,
             }
         };
         let output = rv_mem_params_out {
@@ -86,7 +112,10 @@ impl File {
             lkey: keys.local,
             rkey: keys.remote,
         };
-        uapi::write(argument, &output).inspect_err(|_| Self::undo(attachment, &input, keys.handle))
+        uapi::write(argument, &output).map_err(|errno| {
+            Self::undo(attachment, &input, keys.handle);
+            refuse(bad_address(errno))
+        })
     }
 
     #[inline]

@@ -1,56 +1,48 @@
 // SPDX-License-Identifier: GPL-2.0
 
 //! STATUS.
-//!
-//! The records are gathered in kernel memory, with each lock held only to copy from under it. The
-//! caller's buffer is written last, so a page fault there cannot hold up a job or a device.
 
 use super::{
     gpu::encode_gpu_cache,
+    refusal::encode_refusal,
+    series::Series,
     stats::{encode_cache, encode_events, ConnTotals},
     File,
 };
 use crate::{
     abstractions::{
         process,
+        rdma::address::Gid,
         rv::trace::c_text,
         rv::uapi::{
-            self, rv_status_conn, rv_status_device, rv_status_gpu_cache, rv_status_job,
-            rv_status_lane, rv_status_node, rv_status_params, rv_status_rank, rv_status_record,
+            self, rv_status_conn, rv_status_device, rv_status_file, rv_status_gpu_cache,
+            rv_status_job, rv_status_lane, rv_status_rank,
         },
         shared::Shared,
     },
     rv_attachment::{Attachment, FileId},
-    rv_clock::now,
-    rv_conn::{Connection, LaneStats, Port, State, FAILURES, RECOVERIES},
+    rv_conn::{Connection, LaneStats, Port, State},
     rv_device::Adapter,
+    rv_history::{FaultKind, View},
     rv_job::{self, Job},
+    rv_open_files::OpenFile,
 };
-use kernel::{prelude::*, sync::atomic::Relaxed};
-
-/// The series so far. Once it has outgrown the caller's buffer, it is only measured.
-struct Series {
-    bytes: KVVec<u8>,
-    len: usize,
-    room: usize,
-}
+use kernel::{prelude::*, sync::Arc};
 
 impl Series {
-    /// Adds the record that `make` builds around its header.
-    fn add<T: IntoBytes>(
-        &mut self,
-        type_: u32,
-        make: impl FnOnce(rv_status_record) -> T,
-    ) -> Result {
-        const { assert!(size_of::<T>() % 8 == 0) };
-        self.len = self.len.saturating_add(size_of::<T>());
-        if self.len <= self.room {
-            let size = size_of::<T>() as u32;
-            let mut record = make(rv_status_record { type_, size });
-            self.bytes
-                .extend_from_slice(uapi::bytes_of(&mut record), GFP_KERNEL_ACCOUNT)?;
-        }
-        Ok(())
+    fn add_file(&mut self, file: &OpenFile, is_caller: bool) -> Result {
+        let activity = *file.activity.lock();
+        self.add(uapi::RV_STATUS_FILE, |record| rv_status_file {
+            record,
+            id: activity.attached_as.unwrap_or(0),
+            comm: file.opener.name(),
+            pid: file.opener.pid_for_caller(),
+            uid: process::uid_for_caller(file.opener.uid()),
+            flags: (u32::from(is_caller) * uapi::RV_FILE_CALLER)
+                | (u32::from(activity.is_watching) * uapi::RV_FILE_WATCHING),
+            resv: 0,
+            refusal: encode_refusal(activity.refused),
+        })
     }
 
     fn add_rank(&mut self, type_: u32, file: &Attachment) -> Result {
@@ -98,6 +90,7 @@ impl Series {
             port_num: job.id.port.into(),
             num_conn: endpoint.settings.num_conn.into(),
         })?;
+        endpoint.record.read(|summary| self.add_summary(summary))?;
         for file in files_of(files, Some(endpoint.serial)) {
             self.add_rank(uapi::RV_STATUS_RANK, file)?;
         }
@@ -124,6 +117,9 @@ impl Series {
             self.add(uapi::RV_STATUS_LANE, |record| rv_status_lane {
                 record,
                 stats: totals.0,
+                timed_writes: data.write_times.count,
+                write_time_ns: data.write_times.total_nanos,
+                max_write_time_ns: data.write_times.longest_nanos,
                 ..encode_lane(&lane)
             })?;
         }
@@ -163,45 +159,38 @@ fn files_of(files: &[Shared<Attachment>], job: Option<u64>) -> impl Iterator<Ite
     files.filter(move |file| file.rank.map(|rank| rank.job) == job)
 }
 
-/// The only user whose jobs the caller may see, or `None` for all.
-type View = Option<u32>;
-
 fn is_shown(view: View, file: &Attachment) -> bool {
-    view.is_none_or(|uid| uid == file.owner.uid())
+    view.shows_user(file.owner.uid())
 }
 
 impl File {
     /// Returns the length of the series.
     pub(super) fn status(&self, argument: UserPtr) -> Result<isize> {
-        let input: rv_status_params = uapi::read(argument)?;
-        if input.flags != 0 {
-            return Err(EINVAL);
+        let totals = self.node.history.totals();
+        let mut series = Series::new(argument, &totals)?;
+        self.describe_devices(&mut series)?;
+        let view = series.view;
+        for file in self
+            .node
+            .open_files
+            .all(|file| view.shows_user(file.opener.uid()))?
+        {
+            series.add_file(&file, Arc::ptr_eq(&file, &self.entry.file))?;
         }
-        let mut series = Series {
-            bytes: KVVec::new(),
-            len: 0,
-            room: input.size.min(i32::MAX as u32) as usize,
-        };
-        self.describe_node(&mut series)?;
-        let len = i32::try_from(series.len).map_err(|_| EOVERFLOW)?;
-        if series.len <= series.room {
-            let buffer = UserPtr::from_addr(input.buffer as usize);
-            uapi::write(buffer, series.bytes.as_slice())?;
+        for (kind, counts) in FaultKind::ALL.into_iter().zip(&totals.by_kind) {
+            series.add_faults((Gid([0; 16]), 0, kind), counts)?;
         }
-        Ok(len as isize)
+        // They tell where other users' jobs have run.
+        if view.is_all() {
+            for (key, counts) in self.node.history.faults_by_peer()? {
+                series.add_faults(key, &counts)?;
+            }
+        }
+        series.finish()
     }
 
-    fn describe_node(&self, series: &mut Series) -> Result {
-        let view = (!process::is_network_admin()).then(process::uid);
-        series.add(uapi::RV_STATUS_NODE, |record| rv_status_node {
-            record,
-            version: uapi::RV_STATUS_VERSION,
-            all_users: view.is_none().into(),
-            time_ns: now().as_nanos() as u64,
-            recoveries: RECOVERIES.load(Relaxed),
-            failures: FAILURES.load(Relaxed),
-            ..Default::default()
-        })?;
+    fn describe_devices(&self, series: &mut Series) -> Result {
+        let view = series.view;
         let devices = self.node.visible_devices()?;
         for (number, adapter) in &devices {
             self.describe_device(series, view, *number, adapter)?;
@@ -232,7 +221,9 @@ impl File {
         }
         // Containers often share a user ID, so a job's address must be the caller's too.
         let is_local = |job: &Job| rv_job::is_in_callers_namespace(&job.endpoint.address);
-        for job in adapter.jobs(|job| view.is_none_or(|uid| uid == job.id.uid && is_local(job)))? {
+        for job in
+            adapter.jobs(|job| view.is_all() || (view.shows_user(job.id.uid) && is_local(job)))?
+        {
             series.add_job(&job, &files)?;
         }
         Ok(())

@@ -20,7 +20,11 @@ use crate::abstractions::{
     shared::Shared,
     user_pages::{MemlockCharge, PinnedPages},
 };
-use crate::rv_quota::Charge;
+use crate::{
+    rv_error::{ExtError, ExtResult, Obstacle},
+    rv_pinned::PinnedCharge,
+    rv_quota::Charge,
+};
 use kernel::{page::PAGE_SIZE, prelude::*};
 #[cfg(CONFIG_INFINIBAND_RV_USER_MR)]
 use {
@@ -59,28 +63,41 @@ impl MrParams {
         cfg!(CONFIG_INFINIBAND_RV_USER_MR) && self.access & IBV_ACCESS_KERNEL == 0
     }
 
-    pub(super) fn verbs_access(&self) -> Result<Access> {
+    pub(super) fn verbs_access(&self) -> ExtResult<Access> {
+        let message = "access has an unknown bit, or a remote change without local write";
         Access::new(self.access & !(IBV_ACCESS_KERNEL | IBV_ACCESS_IS_GPU_ADDR))
+            .map_err(|_| ExtError::invalid(message).value(self.access))
     }
 
     /// Reads all that the registration needs of the process's memory, and pins its pages. That can
     /// take for ever, so the caller must not be keeping a device.
-    pub(super) fn pin(&self, reclaimer: Reclaimer<'_>) -> Result<PinnedPages> {
+    pub(super) fn pin(&self, reclaimer: Reclaimer<'_>) -> ExtResult<PinnedPages> {
         #[cfg(CONFIG_INFINIBAND_RV_USER_MR)]
         if self.is_user_mr() {
-            self.user_pd.input.check()?;
+            self.user_pd.check_input()?;
         }
         let refusal = || Refusal::Full(Limit::Memlock(self.range.len()));
         let charge = reclaimer.retry(|| MemlockCharge::new(self.range).ok_or_else(refusal))?;
-        PinnedPages::new(charge, self.verbs_access()?.is_writable()).map_err(memory_error)
+        PinnedPages::new(charge, self.verbs_access()?.is_writable()).map_err(pin_error)
     }
 }
 
-/// The few errors that REG_MEM has for memory that it cannot register.
-fn memory_error(error: Error) -> Error {
-    match error {
+#[cold]
+fn pin_error(errno: Error) -> ExtError {
+    let message =
+        "the range is not all mapped with that access, or is of a kind that cannot stay pinned";
+    match errno {
+        ENOMEM => errno.into(),
+        _ => Obstacle::Pages.error(EFAULT, message),
+    }
+}
+
+/// The few numbers that REG_MEM has for memory that the device cannot register.
+#[cold]
+fn registration_error(error: ExtError) -> ExtError {
+    match error.errno {
         ENOMEM | ENXIO => error,
-        _ => EFAULT,
+        _ => error.with_errno(EFAULT),
     }
 }
 
@@ -89,7 +106,7 @@ fn refusal(device: &Device, error: Error) -> Refusal {
     if device.is_exhaustion(error) {
         Refusal::Full(Limit::Device)
     } else {
-        Refusal::Failed(error)
+        error.into()
     }
 }
 
@@ -117,25 +134,30 @@ impl Backend {
     }
 
     /// Refuses an access or a size that could never be registered.
-    pub(super) fn check(&self, request: &MrParams) -> Result {
+    pub(super) fn check(&self, request: &MrParams) -> ExtResult {
         request.verbs_access()?;
         let mut most = self.device.limits().fast_reg_pages;
+        let mut message =
+            "the range's pages have more bytes than one MR of this device (max_fmr_size)";
         if !request.is_user_mr() {
             self.pool()?;
         } else if request.access & IBV_ACCESS_IS_GPU_ADDR == 0 {
             return Ok(());
         } else {
             most = most.min(self.device.quirks().max_user_pd_fast_reg_pages);
+            message =
+                "the range's pages have more bytes than a user MR of GPU memory on this device";
         }
         if request.range.len() / PAGE_SIZE > most as usize {
-            return Err(EINVAL);
+            let error = Obstacle::MrSize.error(EINVAL, message);
+            return Err(error.above(request.range.len(), u64::from(most) * PAGE_SIZE as u64));
         }
         Ok(())
     }
 
     /// Refuses a user MR that names no PD.
     #[cfg_attr(not(CONFIG_INFINIBAND_RV_USER_MR), expect(unused_variables))]
-    pub(super) fn check_pd(&self, request: &MrParams) -> Result {
+    pub(super) fn check_pd(&self, request: &MrParams) -> ExtResult {
         #[cfg(CONFIG_INFINIBAND_RV_USER_MR)]
         if request.is_user_mr() {
             return request.user_pd.check(&self.device);
@@ -147,22 +169,24 @@ impl Backend {
     pub(super) fn register(
         &self,
         pages: PinnedPages,
+        pinned: PinnedCharge,
         request: &MrParams,
         reclaimer: Reclaimer<'_>,
-    ) -> Result<Shared<Mr>> {
+    ) -> ExtResult<Shared<Mr>> {
         let charge = reclaimer.charge_object(&self.device)?;
         let (local_key, remote_key, kind) = match request {
             #[cfg(CONFIG_INFINIBAND_RV_USER_MR)]
             _ if request.is_user_mr() => self.register_in_user_pd(pages, request, reclaimer)?,
             _ => self.register_in_pool(pages, request, reclaimer)?,
         };
-        Shared::new(Mr {
+        Ok(Shared::new(Mr {
             local_key,
             remote_key,
             allocation: 0,
             kind,
             _charge: Some(charge),
-        })
+            _pinned: Some(pinned.confirm()),
+        })?)
     }
 
     /// Gives pages of an allocation their keys.
@@ -173,14 +197,21 @@ impl Backend {
         allocation: u64,
         page_list: Charge,
         reclaimer: Reclaimer<'_>,
-    ) -> Result<Shared<Mr>> {
+    ) -> ExtResult<Shared<Mr>> {
         let (device, address) = (&self.device, request.range.start);
-        let count = (request.range.len() / PAGE_SIZE).try_into()?;
+        let count = (request.range.len() / PAGE_SIZE)
+            .try_into()
+            .map_err(Error::from)?;
         let charge = reclaimer.charge_object(device)?;
         let region = match request {
             #[cfg(CONFIG_INFINIBAND_RV_USER_MR)]
             _ if request.is_user_mr() => {
-                let own = self.address.as_ref().ok_or(EINVAL)?;
+                let message =
+                    "a user MR of GPU memory needs ATTACH to have named a GID of this namespace";
+                let own = self
+                    .address
+                    .as_ref()
+                    .ok_or(Obstacle::Address.error(EINVAL, message))?;
                 let (qp, pd) = UserQp::get(&mut self.user_qp, &request.user_pd, own, reclaimer)?;
                 let new = || FastMr::new(pd, count).map_err(|error| refusal(device, error));
                 DmaBufRegion::new(qp, reclaimer.retry(new)?, pages, address)?
@@ -191,7 +222,7 @@ impl Backend {
                 pool.register_dma_buf(reclaimer.retry(get)?, pages, address)?
             }
         };
-        Shared::new(Mr {
+        Ok(Shared::new(Mr {
             local_key: region.local_key(),
             remote_key: region.remote_key(),
             allocation,
@@ -201,7 +232,8 @@ impl Backend {
                 _page_list: page_list,
             },
             _charge: Some(charge),
-        })
+            _pinned: None,
+        })?)
     }
 
     fn register_in_pool(
@@ -209,8 +241,9 @@ impl Backend {
         pages: PinnedPages,
         request: &MrParams,
         reclaimer: Reclaimer<'_>,
-    ) -> Result<(u32, u32, Kind)> {
-        let (pool, count) = (self.pool()?, pages.ids().len().try_into()?);
+    ) -> ExtResult<(u32, u32, Kind)> {
+        let (pool, count) = (self.pool()?, pages.ids().len());
+        let count = count.try_into().map_err(Error::from)?;
         // No lane takes atomics, and mlx5 may refuse the right with a warning.
         let access = request.verbs_access()?.without_atomics();
         let register = || {
@@ -219,9 +252,9 @@ impl Backend {
                 pool.get(count)
                     .map_err(|error| refusal(&self.device, error))
             })?;
-            pool.register(mr, pages)
+            Ok(pool.register(mr, pages)?)
         };
-        let region = register().map_err(memory_error)?;
+        let region = register().map_err(registration_error)?;
         let (local_key, remote_key) = (region.local_key(), region.remote_key());
         let kind = Kind::Kernel {
             region,
@@ -238,7 +271,7 @@ impl Backend {
         mut pages: PinnedPages,
         request: &MrParams,
         reclaimer: Reclaimer<'_>,
-    ) -> Result<(u32, u32, Kind)> {
+    ) -> ExtResult<(u32, u32, Kind)> {
         let (range, access) = (request.range, request.verbs_access()?);
         pages.uncharge();
         let region = reclaimer.retry(|| {
@@ -246,7 +279,7 @@ impl Backend {
             let region = request.user_pd.register(file, range, access);
             region.map_err(|error| match Memlock::current() {
                 // The process has freed the PD since it was checked.
-                _ if error == EBADF => Refusal::Failed(EINVAL),
+                _ if error == EBADF => Refusal::Failed(super::user::no_pd()),
                 // Another thread has taken the room since it was given back.
                 Some(memlock) if error == ENOMEM && memlock.excess(range.len()) != 0 => {
                     Refusal::Full(Limit::Memlock(range.len()))

@@ -8,6 +8,7 @@
 use super::{
     entries::{Entries, GpuCounters, Keys},
     file_cache::GPU_HANDLE,
+    miss::no_backend,
     mr::Mr,
     reclaim::{Limit, Reclaimer, Refusal, Sharers},
     state::{CacheState, Memory},
@@ -24,6 +25,7 @@ use crate::{
             virtual_dma::DirectDevice,
         },
     },
+    rv_error::{ExtError, ExtResult, Obstacle},
     rv_quota::{Charge, Resource, UserQuota},
 };
 use kernel::{
@@ -50,12 +52,18 @@ pub(crate) struct Allocation {
 
 impl Allocation {
     /// Its buffer, if that holds `range` and was opened for this access.
-    fn open(self, range: Interval, is_writable: bool) -> Result<DmaBuf> {
-        let buffer = DmaBuf::get(self.fd).map_err(|_| EINVAL)?;
-        if self.base % PAGE_SIZE != 0 || !self.span(&buffer).ok_or(EINVAL)?.contains(range) {
-            return Err(EINVAL);
+    fn open(self, range: Interval, is_writable: bool) -> ExtResult<DmaBuf> {
+        let unknown = |_| ExtError::invalid("ipc_handle is not a dma-buf").value(self.fd);
+        let buffer = DmaBuf::get(self.fd).map_err(unknown)?;
+        if self.base % PAGE_SIZE != 0
+            || !self.span(&buffer).is_some_and(|span| span.contains(range))
+        {
+            let message =
+                "base_addr is not on a page, or the range is not within the dma-buf's bytes";
+            return Err(ExtError::invalid(message).value(buffer.size()));
         }
-        buffer.allows(is_writable).then_some(buffer).ok_or(EACCES)
+        let denied = Obstacle::Pages.error(EACCES, "the dma-buf was not opened for that access");
+        buffer.allows(is_writable).then_some(buffer).ok_or(denied)
     }
 
     /// The addresses of `buffer`, unless they reach the end of all.
@@ -88,23 +96,38 @@ pub(crate) struct Writes<T = u64> {
 }
 
 /// A call that a signal has cut short starts again. PSM3 would take `EINTR` for a failure.
-fn restart_if_interrupted(error: Error) -> Error {
-    match error {
-        EINTR | ERESTARTSYS => ERESTARTNOINTR,
+fn restart_if_interrupted(error: ExtError) -> ExtError {
+    match error.errno {
+        EINTR | ERESTARTSYS => error.with_errno(ERESTARTNOINTR),
         _ => error,
     }
 }
 
 /// The errors that the ABI has for an exporter's.
-fn exporter_error(refusal: dma_buf::Refusal) -> Error {
-    let (error, in_abi) = match refusal {
-        dma_buf::Refusal::Attach(error) => (error, EINVAL),
-        dma_buf::Refusal::Pin(error) => (error, error),
-        dma_buf::Refusal::Map(error) => (error, EFAULT),
+fn exporter_error(refusal: dma_buf::Refusal) -> ExtError {
+    let (errno, in_abi, message) = match refusal {
+        dma_buf::Refusal::Attach(errno) => (
+            errno,
+            EINVAL,
+            "the exporter does not attach the device, with errno",
+        ),
+        dma_buf::Refusal::Pin(errno) => (
+            errno,
+            errno,
+            "the exporter does not pin the dma-buf, with errno",
+        ),
+        dma_buf::Refusal::Map(errno) => (
+            errno,
+            EFAULT,
+            "the dma-buf cannot be mapped for the device, with errno",
+        ),
     };
-    match error {
+    let error = Obstacle::Pages
+        .error(errno, message)
+        .value(-errno.to_errno());
+    match errno {
         ENOMEM | EINTR | ERESTARTSYS => error,
-        _ => in_abi,
+        _ => error.with_errno(in_abi),
     }
 }
 
@@ -140,7 +163,7 @@ impl GpuCache {
         quota: UserQuota,
         direct: Arc<DirectDevice>,
     ) -> Result<Pin<KBox<Self>>> {
-        let cache = Cache::of(Memory::Gpu, file, limit_mib, owner, backend)?;
+        let cache = Cache::of(Memory::Gpu, file, limit_mib, owner, backend, None)?;
         let none = || Writes {
             count: Atomic::new(0),
             bytes: Atomic::new(0),
@@ -174,7 +197,7 @@ impl GpuCache {
         request: &MrParams,
         allocation: Allocation,
         sharers: &dyn Sharers,
-    ) -> Result<Keys> {
+    ) -> ExtResult<Keys> {
         let (cache, range) = (&self.cache, request.range);
         let _listed = cache.misses.begin(range, request.access)?;
         if let Some(keys) = self.hit(range, request.access, allocation.id) {
@@ -192,13 +215,17 @@ impl GpuCache {
         let reclaimer = Reclaimer { own, sharers };
         let mut unmapped = Unmapped::default();
         let mut backend = cache.backend.lock();
-        let backend = (*backend).as_mut().map_err(|error| *error)?;
+        let backend = (*backend).as_mut().map_err(|errno| no_backend(errno))?;
         let pin = || {
             let buffer = self.import(buffer, allocation, &backend.device, reclaimer)?;
-            DmaBufPages::new(buffer, range.start - allocation.base, range.len(), access)
+            let offset = range.start - allocation.base;
+            DmaBufPages::new(buffer, offset, range.len(), access).map_err(|errno| match errno {
+                ENOMEM | ENXIO => errno.into(),
+                _ => Obstacle::Pages.error(errno, "the device cannot reach the dma-buf's pages"),
+            })
         };
         let pages = pin().map_err(failed_pin)?;
-        let register = || -> Result<_> {
+        let register = || -> ExtResult<_> {
             let node = cache.reserve()?;
             // A buffer counts once, however many MRs overlap in it.
             let bytes = range.len() / PAGE_SIZE * PAGE_LIST_ENTRY;
@@ -213,9 +240,9 @@ impl GpuCache {
     }
 
     /// Counts a failure, unless the call will start again.
-    fn fail(&self, error: Error, count: impl FnOnce(&mut GpuCounters)) -> Error {
+    fn fail(&self, error: ExtError, count: impl FnOnce(&mut GpuCounters)) -> ExtError {
         let error = restart_if_interrupted(error);
-        if error != ERESTARTNOINTR {
+        if error.errno != ERESTARTNOINTR {
             count(&mut self.cache.state.lock().gpu);
         }
         error
@@ -234,7 +261,7 @@ impl GpuCache {
         allocation: Allocation,
         device: &Device,
         reclaimer: Reclaimer<'_>,
-    ) -> Result<ImportedBuffer<Import>> {
+    ) -> ExtResult<ImportedBuffer<Import>> {
         let (span, size) = (allocation.span(&buffer).ok_or(EINVAL)?, buffer.size());
         let known = self.cache.state.lock().find_import(span, &buffer);
         if let Some(known) = known {
@@ -242,7 +269,7 @@ impl GpuCache {
         }
         let charge = || {
             let charge = self.quota.try_charge(Resource::DmaBufBytes, size)?;
-            charge.ok_or(Refusal::Full(Limit::DmaBufs(size)))
+            charge.map_err(|total| Refusal::Full(Limit::DmaBufs { size, total }))
         };
         let import = Import {
             state: self.cache.state.clone(),
@@ -264,7 +291,7 @@ impl GpuCache {
         range: Interval,
         access: u32,
         allocation: Allocation,
-    ) -> Result<usize> {
+    ) -> ExtResult<usize> {
         let cache = &self.cache;
         let _listed = cache.misses.begin(range, access)?;
         if let Some(address) = self.hit_mapping(range, access, allocation.id) {
@@ -273,10 +300,11 @@ impl GpuCache {
         let buffer = allocation.open(range, true);
         let buffer = buffer.map_err(|error| self.fail(error, |all| all.failed_pin += 1))?;
         self.remove_stale(range, allocation.id);
-        let count_refusal = |_: &Error| cache.state.lock().gpu.mappings.full += 1;
+        let count_refusal = |_: &ExtError| cache.state.lock().gpu.mappings.full += 1;
         cache.admit(range).inspect_err(count_refusal)?;
 
-        let failed = |error| self.fail(error, |counters| counters.mappings.failed += 1);
+        let failed =
+            |errno: Error| self.fail(errno.into(), |counters| counters.mappings.failed += 1);
         // This waits for the process's `mmap_lock`, so it must not keep the device.
         let mapping = UserMapping::new(&buffer, range.len()).map_err(failed)?;
         let mr = Mr::mapping(mapping, allocation.id).map_err(failed)?;
@@ -284,7 +312,7 @@ impl GpuCache {
         let backend = cache.backend.lock();
         let reserve = || Ok([cache.reserve()?, Node::new()?]);
         let nodes = match *backend {
-            Err(ENXIO) => Err(EINVAL),
+            Err(ENXIO) => Err(ExtError::from(ENXIO).with_errno(EINVAL)),
             _ => reserve().map_err(failed),
         };
         let nodes = match nodes {

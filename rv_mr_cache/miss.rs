@@ -8,7 +8,7 @@
 use super::{
     entries::{Entries, Keys},
     mr::Mr,
-    reclaim::{Reclaimer, Sharers},
+    reclaim::{Limit, Reclaimer, Refusal, Sharers},
     state::CacheState,
     Cache, MrParams,
 };
@@ -20,6 +20,8 @@ use crate::{
         shared::Shared,
         user_pages::PinnedPages,
     },
+    rv_error::{ExtError, ExtResult, Obstacle},
+    rv_pinned::{Account, PinnedCharge},
     rv_table::{SlotId, Storage},
 };
 use kernel::{
@@ -67,9 +69,18 @@ impl Misses {
     }
 }
 
+/// The error for a cache that has no backend, or none any more.
+#[cold]
+pub(super) fn no_backend(errno: &Error) -> ExtError {
+    match *errno {
+        EINVAL => Obstacle::State.error(EINVAL, "a file in GPU_ONLY mode has no device"),
+        errno => errno.into(),
+    }
+}
+
 impl Cache {
     /// Finds or registers what [`Self::hit`] did not find, and takes a user reference on it.
-    pub(crate) fn miss(&self, request: &MrParams, sharers: &dyn Sharers) -> Result<Keys> {
+    pub(crate) fn miss(&self, request: &MrParams, sharers: &dyn Sharers) -> ExtResult<Keys> {
         let _listed = self.misses.begin(request.range, request.access)?;
         if let Some(keys) = self.find_unchanged(request) {
             return Ok(keys);
@@ -82,11 +93,11 @@ impl Cache {
         let pinned = self.pin(request, reclaimer);
         let pinned = pinned.inspect_err(|_| self.count_failure());
         let backend = self.backend.lock();
-        let backend = backend.as_ref().map_err(|error| *error)?;
-        let (pages, epoch) = pinned?;
-        let register = || -> Result<_> {
+        let backend = backend.as_ref().map_err(no_backend)?;
+        let (pages, charge, epoch) = pinned?;
+        let register = || -> ExtResult<_> {
             let node = self.reserve()?;
-            Ok((node, backend.register(pages, request, reclaimer)?))
+            Ok((node, backend.register(pages, charge, request, reclaimer)?))
         };
         let (node, mr) = register().inspect_err(|_| self.count_failure())?;
         self.insert(request.range, drop, |entries| {
@@ -101,9 +112,9 @@ impl Cache {
     }
 
     /// Refuses what could never be registered.
-    pub(super) fn check(&self, request: &MrParams) -> Result {
+    pub(super) fn check(&self, request: &MrParams) -> ExtResult {
         let backend = self.backend.lock();
-        let backend = backend.as_ref().map_err(|error| *error)?;
+        let backend = backend.as_ref().map_err(no_backend)?;
         backend.check(request)?;
         backend
             .check_pd(request)
@@ -111,7 +122,7 @@ impl Cache {
     }
 
     /// Refuses what would not fit even without the idle entries.
-    pub(super) fn admit(&self, range: Interval) -> Result {
+    pub(super) fn admit(&self, range: Interval) -> ExtResult {
         let mut admitted = Ok(());
         // One for each that is made keeps them from piling up, however slow the background is.
         self.state.release(|entries| {
@@ -147,12 +158,15 @@ impl Cache {
         }
     }
 
-    /// Returns the pages, and a moment before they were looked up.
+    /// Returns the pages, their charge, and a moment before they were looked up.
     fn pin(
         &self,
         request: &MrParams,
         reclaimer: Reclaimer<'_>,
-    ) -> Result<(PinnedPages, Option<Epoch>)> {
+    ) -> ExtResult<(PinnedPages, PinnedCharge, Option<Epoch>)> {
+        let (account, len) = (self.account.as_ref().ok_or(EINVAL)?, request.range.len());
+        let full = |excess| Refusal::Full(Limit::UserPinned(excess));
+        let charge = reclaimer.retry(|| Account::charge(account, len).map_err(full))?;
         let (space, mut attempts) = (&self.state.space, 1);
         loop {
             let epoch = space.epoch();
@@ -160,7 +174,7 @@ impl Cache {
             let driver_would_fault =
                 request.is_user_mr() && !space.is_unchanged_since(epoch) && !pages.are_mapped();
             if !driver_would_fault || attempts == PIN_ATTEMPTS {
-                return Ok((pages, epoch));
+                return Ok((pages, charge, epoch));
             }
             attempts += 1;
         }
@@ -173,7 +187,7 @@ impl Cache {
         range: Interval,
         mut unmap: impl FnMut(Option<UserMapping>),
         add: impl FnOnce(&mut Entries) -> Result<R, Shared<Mr>>,
-    ) -> Result<R> {
+    ) -> ExtResult<R> {
         let evict = |entries: &mut Entries| {
             let helps = !entries.has_room_for(range) && entries.could_make_room_for(range);
             helps.then(|| entries.evict_for_room())?
@@ -183,7 +197,7 @@ impl Cache {
         }
         CacheState::update(&self.state, add).map_err(|mr| {
             unmap(Mr::release(mr));
-            ENOMEM
+            self.state.lock().no_room_for(range)
         })
     }
 }

@@ -15,7 +15,7 @@ use crate::abstractions::{
     shared::Shared,
     user_pages::PageId,
 };
-use crate::rv_quota::Charge;
+use crate::{rv_pinned::PinnedCharge, rv_quota::Charge};
 use kernel::prelude::*;
 
 pub(super) enum Kind {
@@ -45,6 +45,8 @@ pub(super) struct Mr {
     pub(super) allocation: u64,
     pub(super) kind: Kind,
     pub(super) _charge: Option<ObjectCharge>,
+    /// `None` for GPU memory.
+    pub(super) _pinned: Option<PinnedCharge>,
 }
 
 impl Mr {
@@ -56,6 +58,7 @@ impl Mr {
             allocation,
             kind: Kind::Mapping(mapping),
             _charge: None,
+            _pinned: None,
         })
     }
 

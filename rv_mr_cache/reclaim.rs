@@ -11,7 +11,8 @@ use crate::{
         rdma::{cgroup::ObjectCharge, device::Device},
         user_pages::Memlock,
     },
-    rv_log::limited,
+    rv_error::{ExtError, ExtResult, Obstacle},
+    rv_pinned::Excess,
     rv_quota::Resource,
 };
 use kernel::prelude::*;
@@ -24,23 +25,53 @@ const UNCOUNTED_ROUNDS: u64 = 256;
 pub(crate) enum Limit {
     /// The process's `RLIMIT_MEMLOCK`, for so many more bytes.
     Memlock(usize),
+    /// The host memory that a user may pin.
+    UserPinned(Excess),
     /// The `hca_object`s of the caller's RDMA cgroup.
     Cgroup,
     /// What the device needs for an MR.
     Device,
-    /// The dma-bufs that a user may pin, for one of so many bytes.
-    DmaBufs(usize),
+    /// The dma-bufs that a user may pin, for one of `size` bytes that would make it `total`.
+    DmaBufs { size: usize, total: usize },
+}
+
+impl Limit {
+    /// The error for when no room can be made.
+    #[cold]
+    fn error(self) -> ExtError {
+        match self {
+            Self::Memlock(len) => {
+                let message = "the process would pin more bytes than RLIMIT_MEMLOCK (ulimit -l)";
+                let error = Obstacle::Memlock.error(ENOMEM, message);
+                let add = |now: Memlock| error.above(now.pinned.saturating_add(len), now.limit);
+                Memlock::current().map_or(error, add)
+            }
+            Self::UserPinned(Excess { total, limit }) => {
+                let message = "the user would pin more bytes than mr_user_limit";
+                Obstacle::OwnLimit
+                    .error(ENOMEM, message)
+                    .above(total, limit)
+            }
+            // The controller does not tell its limit.
+            Self::Cgroup => Obstacle::Cgroup.error(
+                ENOMEM,
+                "every hca_object of the process's cgroup (rdma.max) is in use",
+            ),
+            Self::Device => Obstacle::Driver.error(ENOMEM, "the device has no room for another MR"),
+            Self::DmaBufs { total, .. } => Resource::DmaBufBytes.error(total),
+        }
+    }
 }
 
 /// Why an attempt has failed.
 pub(super) enum Refusal {
     Full(Limit),
-    Failed(Error),
+    Failed(ExtError),
 }
 
-impl From<Error> for Refusal {
-    fn from(error: Error) -> Self {
-        Self::Failed(error)
+impl<E: Into<ExtError>> From<E> for Refusal {
+    fn from(error: E) -> Self {
+        Self::Failed(error.into())
     }
 }
 
@@ -64,12 +95,12 @@ pub(crate) struct Reclaimer<'a> {
 
 impl Reclaimer<'_> {
     /// Charges the caller's cgroup for one object.
-    pub(crate) fn charge_object(self, device: &Device) -> Result<ObjectCharge> {
+    pub(crate) fn charge_object(self, device: &Device) -> ExtResult<ObjectCharge> {
         self.retry(|| ObjectCharge::new(device).map_err(|_| Refusal::Full(Limit::Cgroup)))
     }
 
     /// Repeats `attempt`, with more room each time. `ENOMEM` once no more can be made.
-    pub(super) fn retry<T>(self, mut attempt: impl FnMut() -> Result<T, Refusal>) -> Result<T> {
+    pub(super) fn retry<T>(self, mut attempt: impl FnMut() -> Result<T, Refusal>) -> ExtResult<T> {
         let (mut rounds, mut most_rounds, mut found_nothing) = (0, UNCOUNTED_ROUNDS, false);
         loop {
             let limit = match attempt() {
@@ -87,8 +118,7 @@ impl Reclaimer<'_> {
             // The background may have made room just after the attempt, so finding nothing once
             // proves nothing.
             if !has_freed && found_nothing {
-                report(limit);
-                return Err(ENOMEM);
+                return Err(limit.error());
             }
             found_nothing = !has_freed;
         }
@@ -103,49 +133,31 @@ impl Reclaimer<'_> {
         sum
     }
 
-    /// Whether the process could pin `len` more bytes without its idle and dead entries.
-    fn could_pin(self, len: usize) -> bool {
+    /// Whether the idle and dead entries that count against `limit` are bytes that `suffice`.
+    fn could_free(self, limit: Limit, suffice: impl Fn(u64) -> bool) -> bool {
         let bytes = |cache: &Cache| cache.state.lock().reclaimable().bytes;
-        // What is pinned is read last, so an entry that is released meanwhile errs towards yes.
-        let suffice = |bytes| Memlock::current().is_none_or(|now| now.excess(len) as u64 <= bytes);
-        self.own.map(bytes).is_some_and(suffice) || suffice(self.sum(Limit::Memlock(len), bytes))
+        self.own.map(bytes).is_some_and(&suffice) || suffice(self.sum(limit, bytes))
     }
 
     /// Frees something that counts against `limit`, if that can help. Returns whether it did.
     fn free_one(self, limit: Limit) -> bool {
+        // What is pinned is read last, so an entry that is released meanwhile errs towards yes.
+        let fits =
+            |len, freed| Memlock::current().is_none_or(|now| now.excess(len) as u64 <= freed);
+        let covers =
+            |excess: Excess, freed| excess.total.saturating_sub(excess.limit) as u64 <= freed;
         match limit {
-            Limit::Memlock(len) if !self.could_pin(len) => return false,
-            Limit::DmaBufs(size) if size > Resource::DmaBufBytes.limit() => return false,
+            Limit::Memlock(len) if !self.could_free(limit, |freed| fits(len, freed)) => {
+                return false
+            }
+            Limit::UserPinned(excess) if !self.could_free(limit, |freed| covers(excess, freed)) => {
+                return false
+            }
+            Limit::DmaBufs { size, .. } if size > Resource::DmaBufBytes.limit() => return false,
             Limit::Device if self.sharers.destroy_spare_mrs() => return true,
             _ => {}
         }
         let mut free = |cache: &Cache| cache.state.free_one();
         self.own.is_some_and(free) || self.sharers.any_cache(limit, &mut free)
-    }
-}
-
-fn report(limit: Limit) {
-    let pid = current!().group_leader().pid();
-    match (limit, Memlock::current()) {
-        (Limit::Memlock(len), Some(Memlock { pinned, limit })) => limited!(pr_warn!(
-            "process {pid}: cannot pin {} KiB more, with {} KiB in use and an RLIMIT_MEMLOCK \
-             (ulimit -l) of {} KiB\n",
-            len >> 10,
-            pinned >> 10,
-            limit >> 10
-        )),
-        (Limit::Cgroup, _) => limited!(pr_warn!(
-            "process {pid}: every hca_object of its cgroup (rdma.max) is in use\n"
-        )),
-        (Limit::Device, _) => limited!(pr_warn!(
-            "process {pid}: the device has no room for another MR\n"
-        )),
-        (Limit::DmaBufs(size), _) => limited!(pr_warn!(
-            "process {pid}: cannot pin a dma-buf of {} KiB, as its user may pin {} MiB in all \
-             (gpu_user_limit)\n",
-            size >> 10,
-            Resource::DmaBufBytes.limit() >> 20
-        )),
-        (Limit::Memlock(_), None) => {}
     }
 }

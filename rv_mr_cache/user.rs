@@ -17,7 +17,7 @@ use crate::{
         },
         shared::Shared,
     },
-    rv_log::limited,
+    rv_error::{ExtError, ExtResult, Obstacle},
 };
 use kernel::{fs::LocalFile, prelude::*};
 
@@ -28,25 +28,36 @@ pub(crate) struct UserPd {
     pub(crate) input: DriverInput,
 }
 
+/// The error for a handle that names none.
+pub(super) fn no_pd() -> ExtError {
+    ExtError::invalid("ibv_pd_handle names no PD of that uverbs file")
+}
+
 impl UserPd {
     /// Its uverbs file, which must be one of `device`.
-    pub(super) fn open(&self, device: &Device) -> Result<CommandFile> {
-        let file = LocalFile::fget(self.command_fd).map_err(|_| EFAULT)?;
+    pub(super) fn open(&self, device: &Device) -> ExtResult<CommandFile> {
+        let closed = |_| Obstacle::Argument.error(EFAULT, "cmd_fd_int is not open");
+        let file = LocalFile::fget(self.command_fd).map_err(closed)?;
         CommandFile::new(file, device).map_err(|reason| match reason {
-            Unusable::Foreign => EINVAL,
+            Unusable::Foreign => ExtError::invalid("cmd_fd_int is no uverbs file of the device"),
             Unusable::LoadOrder => {
-                limited!(pr_warn!(
-                    "no user MRs, since ib_uverbs was loaded after rv: reload rv\n"
-                ));
-                EOPNOTSUPP
+                let message = "no user MRs, since ib_uverbs was loaded after rv: reload rv";
+                Obstacle::Unsupported.error(EOPNOTSUPP, message)
             }
         })
     }
 
     /// Refuses what names no PD on `device`.
-    pub(super) fn check(&self, device: &Device) -> Result {
+    pub(super) fn check(&self, device: &Device) -> ExtResult {
         let has_pd = self.open(device)?.has_pd(self.handle);
-        has_pd.then_some(()).ok_or(EINVAL)
+        has_pd.then_some(()).ok_or_else(no_pd)
+    }
+
+    /// Refuses input that the driver must not get.
+    pub(super) fn check_input(&self) -> ExtResult {
+        let message = "udata is longer than a page, cannot be read, or is not all zero";
+        let error = |errno| Obstacle::Argument.error(errno, message);
+        self.input.check().map_err(error)
     }
 
     /// Has the driver pin pages of the calling process and give them keys, which it does in one step.
@@ -88,7 +99,7 @@ impl UserQp {
         user_pd: &UserPd,
         address: &Address,
         reclaimer: Reclaimer<'_>,
-    ) -> Result<(&'a mut RegistrationQp, &'a Shared<ProtectionDomain>)> {
+    ) -> ExtResult<(&'a mut RegistrationQp, &'a Shared<ProtectionDomain>)> {
         let (device, handle) = (address.device(), user_pd.handle);
         let file = user_pd.open(device)?;
         let is_in_pd = |this: &Self| this.pd.0.as_ref().is_some_and(|pd| file.is_pd(handle, pd));
@@ -98,7 +109,13 @@ impl UserQp {
             let _charges = [charge()?, charge()?];
             // The process may have freed the PD since it was checked.
             let pd = file.borrow_pd(handle);
-            let pd = ReleasedPd(Some(pd.map_err(|e| if e == EBADF { EINVAL } else { e })?));
+            let pd = ReleasedPd(Some(pd.map_err(|e| {
+                if e == EBADF {
+                    no_pd()
+                } else {
+                    e.into()
+                }
+            })?));
             let qp = RegistrationQp::new(pd.0.as_ref().ok_or(EINVAL)?, address, TIMEOUT)?;
             *slot = Some(Self { qp, pd, _charges });
         }

@@ -10,8 +10,8 @@ pub(crate) use phase::Fault;
 pub(super) use writes::Refusal;
 
 use super::{
-    barrier::Barrier, dispatch::EventBatch, router::index_of, send_queue::SendQueue, LaneSize,
-    TrafficCounters, Write, WriteContext, SHORT_WRITE,
+    barrier::Barrier, dispatch::EventBatch, router::index_of, send_queue::SendQueue,
+    timing::WriteTimer, LaneSize, TrafficCounters, Write, WriteContext, SHORT_WRITE,
 };
 use crate::{
     abstractions::{
@@ -34,6 +34,7 @@ struct ChannelState {
     /// The answer to a post while the phase is not [`Phase::Open`].
     refusal: Refusal,
     sends: SendQueue<Write>,
+    timer: WriteTimer,
     /// The `rv_index` of the latest post.
     last_sender: u32,
     conn_count: u32,
@@ -76,6 +77,7 @@ impl Channel {
                 phase: Phase::NoQp,
                 refusal: Refusal::NeverConnected,
                 sends: SendQueue::new(size.sends),
+                timer: WriteTimer::IDLE,
                 last_sender: 0,
                 conn_count: 0,
                 barrier: Barrier::EMPTY,
@@ -143,6 +145,8 @@ impl Channel {
         match send {
             Completed::Write(write) => {
                 state.sends.on_ended(write.source.len());
+                let times = &mut state.counters.write_times;
+                state.timer.on_ended(status == Status::SUCCESS, times);
                 self.count_end(state, &write, status);
                 let receiver = index_of(write.immediate, self.index_bits);
                 state.barrier.add(write.sender, receiver);

@@ -2,6 +2,7 @@
 
 //! What a lane's data path counts.
 
+use super::timing::WriteTimes;
 use crate::abstractions::rdma::cq::Status;
 
 /// What has become of one kind of send.
@@ -40,4 +41,5 @@ pub(crate) struct TrafficCounters {
     pub(crate) bytes_received: u64,
     pub(crate) heartbeats_received: u64,
     pub(crate) receives_failed: u64,
+    pub(crate) write_times: WriteTimes,
 }

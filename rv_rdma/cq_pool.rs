@@ -15,6 +15,7 @@ use crate::{
         rdma::{cq::CompletionQueue, pd::ProtectionDomain, qp::QueuePair},
         shared::Shared,
     },
+    rv_error::ExtResult,
     rv_quota::{Charge, Resource, UserQuota},
 };
 use kernel::{
@@ -79,7 +80,7 @@ impl CqPool {
         Arc::pin_init(pool, GFP_KERNEL_ACCOUNT)
     }
 
-    fn new_cq(&self) -> Result<Cq> {
+    fn new_cq(&self) -> ExtResult<Cq> {
         let entries = self.size.completions() * self.lanes_per_cq as u32;
         let bytes = rounded(entries) * BYTES_PER_COMPLETION;
         let charge = self.quota.charge(Resource::QueueBytes, bytes)?;
@@ -92,11 +93,14 @@ impl CqPool {
             can_batch: device.quirks().reports_completions_from_thread,
             _resources: (vector, charge),
         };
-        CompletionQueue::new(device, entries, number, dispatcher, EventBatch::new()?)
+        let events = EventBatch::new()?;
+        Ok(CompletionQueue::new(
+            device, entries, number, dispatcher, events,
+        )?)
     }
 
     /// Has a CQ keep room for all completions of `channel`, and report them to it.
-    pub(crate) fn reserve(this: &Arc<Self>, channel: &Shared<Channel>) -> Result<CqReservation> {
+    pub(crate) fn reserve(this: &Arc<Self>, channel: &Shared<Channel>) -> ExtResult<CqReservation> {
         let depth = this.size.depth();
         // Writes take memory only while they wait, but nothing else bounds how many may.
         let waiting = this.size.writes() as usize;

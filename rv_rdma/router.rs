@@ -8,6 +8,7 @@ use crate::{
         actor::Actor,
         lock::{new_spinlock_bh, SpinLockBh},
     },
+    rv_error::{ExtResult, Obstacle},
     rv_ring::{Backlog, Ring},
 };
 use kernel::{prelude::*, sync::Arc, time::Delta};
@@ -49,12 +50,17 @@ impl Router {
     }
 
     /// Gives `ring` an index. `ENOMEM` if all are taken.
-    pub(crate) fn join(&self, ring: &Actor<Ring>) -> Result<u32> {
+    pub(crate) fn join(&self, ring: &Actor<Ring>) -> ExtResult<u32> {
         let ranks = &mut *self.ranks.lock();
         let mask = (1 << self.index_bits) - 1;
         let mut indexes = (0..=mask).map(|step| (ranks.next + step) & mask);
         let is_free = |index: &usize| ranks.rings.get(*index).is_some_and(Option::is_none);
-        let index = indexes.find(is_free).ok_or(ENOMEM)?;
+        let index = indexes.find(is_free).ok_or_else(|| {
+            let message = "the job would have more ranks on this node than index_bits allows";
+            Obstacle::OwnLimit
+                .error(ENOMEM, message)
+                .above(mask + 2, mask + 1)
+        })?;
         *ranks.rings.get_mut(index).ok_or(ENOMEM)? = Some(ring.clone());
         ranks.count += 1;
         ranks.next = index + 1;

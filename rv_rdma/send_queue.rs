@@ -83,7 +83,13 @@ impl<T> SendQueue<T> {
         self.waiting.len()
     }
 
-    /// Whether they do although the QP has none.
+    /// How many the QP has.
+    #[inline]
+    pub(crate) fn on_qp(&self) -> u32 {
+        self.writes_on_qp
+    }
+
+    /// Whether some wait although the QP has none.
     #[inline]
     pub(crate) fn waits_for_grant(&self) -> bool {
         self.waiting() != 0 && self.writes_on_qp == 0

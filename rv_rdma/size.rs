@@ -13,7 +13,6 @@ use crate::{
 
 /// Sends that are not writes: one heartbeat and one grant.
 const CONTROL_SENDS: u32 = 2;
-const MOST_ACCEPTED: u32 = 1 << 14;
 /// PSM3 cuts a message into writes of this length.
 const USUAL_WRITE: u64 = 128 << 10;
 /// The bounds of how many such writes a QP is made for.
@@ -30,10 +29,13 @@ pub(crate) struct LaneSize {
 }
 
 impl LaneSize {
+    /// The most that [`Self::writes`] can be.
+    pub(crate) const MOST_WRITES: u32 = 1 << 14;
+
     /// The size for a lane's share of `q_depth` writes, and of the parameter `in_flight_size`.
     pub(crate) fn new(q_depth: u32, lanes: u8, device: &Device) -> Self {
         let (lanes, limits) = (lanes.max(1), device.limits());
-        let accepted = q_depth.div_ceil(lanes.into()).clamp(1, MOST_ACCEPTED);
+        let accepted = q_depth.div_ceil(lanes.into()).clamp(1, Self::MOST_WRITES);
         let bytes = u64::from(rv_params::in_flight_size.get()) << 20;
         let bytes = bytes.div_ceil(lanes.into()).max(1);
         let usual = (bytes.div_ceil(USUAL_WRITE).min(accepted.into()) as u32)

@@ -47,6 +47,22 @@ impl Status {
     /// Its queue pair failed first.
     pub(crate) const FLUSHED: Self = Self(bindings::IB_WC_WR_FLUSH_ERR);
 
+    /// Whether the peer did not answer.
+    pub(crate) fn is_unanswered(self) -> bool {
+        self.0 == bindings::IB_WC_RETRY_EXC_ERR
+    }
+
+    /// Whether a key, an address or a length was wrong.
+    pub(crate) fn is_access_error(self) -> bool {
+        matches!(
+            self.0,
+            bindings::IB_WC_LOC_LEN_ERR
+                | bindings::IB_WC_LOC_PROT_ERR
+                | bindings::IB_WC_LOC_ACCESS_ERR
+                | bindings::IB_WC_REM_ACCESS_ERR
+        )
+    }
+
     /// The number that verbs gives it.
     pub(crate) fn code(self) -> u8 {
         self.0 as u8

@@ -129,7 +129,7 @@ impl Device {
         self.0.is_being_removed.store(true, Relaxed);
     }
 
-    pub(super) fn is_being_removed(&self) -> bool {
+    pub(crate) fn is_being_removed(&self) -> bool {
         self.0.is_being_removed.load(Relaxed)
     }
 
@@ -171,7 +171,7 @@ impl Device {
     }
 
     /// Whether `port` exists and has an InfiniBand connection manager.
-    pub(super) fn has_cm_port(&self, port: u32) -> bool {
+    pub(crate) fn has_cm_port(&self, port: u32) -> bool {
         // SAFETY: By the invariant the device is valid, and the port is checked before its use.
         unsafe {
             bindings::rdma_is_port_valid(self.as_raw(), port)

@@ -7,6 +7,7 @@
 use super::{Entries, EntryState};
 use crate::{
     abstractions::{interval_tree::Interval, rv::trace, shared::Shared},
+    rv_error::{ExtError, ExtResult, Obstacle},
     rv_mr_cache::mr::Mr,
     rv_table::SlotId,
 };
@@ -55,10 +56,32 @@ impl Entries {
     }
 
     /// Refuses, and counts, a range for which it could not make room.
-    pub(crate) fn admit(&mut self, range: Interval) -> Result {
+    pub(crate) fn admit(&mut self, range: Interval) -> ExtResult {
         let could_fit = self.could_make_room_for(range);
         self.counters.full += u64::from(!could_fit);
-        could_fit.then_some(()).ok_or(ENOMEM)
+        could_fit
+            .then_some(())
+            .ok_or_else(|| self.no_room_for(range))
+    }
+
+    /// The error for a range for which it could not make room.
+    #[cold]
+    pub(crate) fn no_room_for(&self, range: Interval) -> ExtError {
+        let (counters, len) = (&self.counters, range.len() as u64);
+        let limit = u64::from(counters.limit_cache_size) << 20;
+        if len > limit {
+            let message =
+                "the range has more bytes than the whole cache (mr_cache_size, or gpu_cache_size)";
+            Obstacle::CacheSize.error(ENOMEM, message).above(len, limit)
+        } else if counters.inuse >= MAX_ENTRIES {
+            let error =
+                Obstacle::OwnLimit.error(ENOMEM, "the cache would have too many entries in use");
+            error.above(MAX_ENTRIES + 1, MAX_ENTRIES)
+        } else {
+            let message = "more bytes would be in use than the cache holds (mr_cache_size, or gpu_cache_size)";
+            let error = Obstacle::CacheInUse.error(ENOMEM, message);
+            error.above(counters.inuse_bytes.saturating_add(len), limit)
+        }
     }
 
     /// The entries that are idle, dead or being released.

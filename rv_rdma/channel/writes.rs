@@ -69,7 +69,9 @@ impl Channel {
                     queues.drop_refused();
                     counters.writes.refused += u64::from(posted.is_err());
                 }
-                posted.map_err(Refusal::BadWrite)?
+                let posted = posted.map_err(Refusal::BadWrite)?;
+                state.timer.on_posted(sends.on_qp());
+                posted
             }
             Admission::Wait(bytes) => {
                 let slot = slot.take().ok_or(Refusal::Busy(bytes))?;
@@ -103,6 +105,7 @@ impl Channel {
                 // They have been accepted, so they end with their QP, and the count rises.
                 return self.stop_for(state, Fault::Refused(posted.err().unwrap_or(EINVAL)));
             }
+            state.timer.on_posted(state.sends.on_qp());
         }
     }
 
