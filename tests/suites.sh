@@ -9,7 +9,7 @@ GUEST_SUITES=(
 	selftests-debug stand-in-debug
 )
 # shellcheck disable=SC2034 # scripts/test reads it.
-TEST_SUITES=(rustfmt shellcheck clippy oldest-kernel no-user-mr host crate make "${GUEST_SUITES[@]}" kunit)
+TEST_SUITES=(rustfmt shellcheck alerts clippy oldest-kernel no-user-mr host crate make "${GUEST_SUITES[@]}" kunit)
 # shellcheck disable=SC2034 # scripts/soak reads it.
 SOAK_SUITES=(
 	models campaigns slow-debug two-node-debug campaigns-debug fuzz-debug
@@ -26,6 +26,10 @@ test_rustfmt() {
 
 test_shellcheck() {
 	check scripts/lint shellcheck
+}
+
+test_alerts() {
+	check promtool test rules tests/alerts.yml
 }
 
 test_clippy() {
