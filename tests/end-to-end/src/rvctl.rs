@@ -6,7 +6,10 @@ mod doctor;
 mod json;
 mod monitoring;
 mod node;
+mod node_check;
 mod probes;
+mod trial;
+mod upgrade;
 
 pub(crate) use doctor::finds;
 pub use node::Node;
@@ -25,10 +28,18 @@ pub const CASES: &[&str] = &[
     "bw",
     "wrong-data",
     "refusals",
+    "doctor-quiet",
+    "upgrade",
+    "node-check",
+    "doctor-parameters",
+    "doctor-cgroup",
+    "doctor-namespace",
+    "doctor-rails",
     "doctor-limits",
     "doctor-libfabric",
     "doctor-version",
     "doctor-module",
+    "doctor-qp1",
     "doctor-fabric",
 ];
 
@@ -44,6 +55,14 @@ pub fn run_case(node: &mut Node, words: &[&str]) {
         ["bw"] => probes::bw(node),
         ["wrong-data"] => probes::wrong_data(node),
         ["refusals"] => probes::refusals(node),
+        ["upgrade"] => upgrade::leaves_verbs_working(node),
+        ["node-check"] => node_check::as_slurm_runs_it(node),
+        ["doctor-quiet"] => trial::quiet(node),
+        ["doctor-parameters"] => trial::parameters(node),
+        ["doctor-cgroup"] => trial::cgroup(),
+        ["doctor-namespace"] => trial::namespace(),
+        ["doctor-rails"] => trial::rails(),
+        ["doctor-qp1"] => trial::dead_qp1(node),
         ["doctor-limits"] => doctor::limits(),
         ["doctor-libfabric"] => doctor::libfabric(node),
         ["doctor-version"] => doctor::version(node),

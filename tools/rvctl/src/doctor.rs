@@ -2,19 +2,25 @@
 
 //! `rvctl doctor`: why a job could not use rv here.
 
+mod cgroup;
 mod fabric;
+mod job;
 mod libfabric;
-mod mode;
 mod options;
+mod parameters;
+mod psm3;
+mod qp1;
+mod trial;
 mod version;
 
 pub use options::Options;
 
 use crate::{
     module::{Module, Unavailable},
-    text::plural,
+    text::{plural, printable},
 };
 use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
+use psm3::Psm3;
 use serde::Serialize;
 use std::{fmt, fs, path::Path};
 
@@ -22,6 +28,8 @@ use std::{fmt, fs, path::Path};
 const LEAST_MEMLOCK_MIB: u64 = 64;
 /// `mr_cache_size`, for when no module is there to ask.
 const DEFAULT_CACHE_MIB: u64 = 256;
+/// `modprobe -r` would also unload whatever rv needs that is idle, and /dev/infiniband with it.
+const RELOAD: &str = "rmmod rv && modprobe rv";
 
 #[derive(Serialize)]
 pub struct Diagnosis {
@@ -74,11 +82,51 @@ impl Verdict {
     }
 }
 
+/// What a check makes of one device or port: a description, and whether it is fit for use.
+type Outcome = Result<String, Unfit>;
+
+#[derive(Clone)]
+struct Unfit {
+    detail: String,
+    remedy: String,
+}
+
+impl Unfit {
+    fn new(detail: String, remedy: &str) -> Self {
+        let remedy = remedy.to_owned();
+        Self { detail, remedy }
+    }
+}
+
+/// One that is fit is enough for a job.
+fn judge(outcomes: &[Outcome]) -> Option<Finding> {
+    let (mut details, mut remedies) = (Vec::new(), Vec::new());
+    for outcome in outcomes {
+        let (Ok(detail) | Err(Unfit { detail, .. })) = outcome;
+        details.push(detail.as_str());
+        let remedy = outcome.as_ref().err().map(|unfit| unfit.remedy.as_str());
+        remedies.extend(remedy.filter(|remedy| !remedies.contains(remedy)));
+    }
+    let (detail, remedy) = (details.join("; "), remedies.join(" "));
+    match outcomes.iter().filter(|outcome| outcome.is_ok()).count() {
+        _ if outcomes.is_empty() => None,
+        0 => Some(Verdict::Problem.because(detail, remedy)),
+        fit if fit < outcomes.len() => Some(Verdict::Warning.because(detail, remedy)),
+        _ => Some(Finding::ok(detail)),
+    }
+}
+
 pub fn examine(options: &Options) -> Diagnosis {
+    let (is_ours, psm3) = (Module::open().is_ok(), Psm3::read());
     let mut findings = vec![("module", module())];
-    let (fabric, ports) = fabric::examine(options.device.as_ref());
+    let parameters = is_ours.then(parameters::examine).flatten();
+    findings.extend(parameters.map(|finding| ("parameters", finding)));
+    let (fabric, mut ports) = fabric::examine(options.device.as_ref());
     findings.extend(fabric);
-    findings.extend(mode::examine(&ports).map(|finding| ("mode", finding)));
+    findings.extend(cgroup::examine(&mut ports, &psm3).map(|finding| ("cgroup", finding)));
+    if is_ours {
+        findings.extend(trial::examine(&ports, &psm3));
+    }
     findings.push(("memlock", memlock()));
     let libfabric = libfabric::examine(options.libfabric.as_deref());
     findings.push(("libfabric", libfabric));
@@ -105,16 +153,19 @@ fn module() -> Finding {
     let (verdict, remedy) = match why {
         Unavailable::NotLoaded => (
             Verdict::Problem,
-            "Run `modprobe rv`. If that finds no module, install rv-dkms or rv-modules-RELEASE.",
+            "Run `modprobe rv`. If that finds no module, install rv-dkms or rv-modules-RELEASE."
+                .into(),
         ),
         Unavailable::CannotOpen(_) => (
             Verdict::Problem,
-            "/dev/rv must exist with mode 0666, and a container must be given it.",
+            "/dev/rv must exist with mode 0666, and a container must be given it.".into(),
         ),
         Unavailable::Foreign => (
             Verdict::Warning,
-            "Jobs can use it. To change over, remove Intel's rv.ko (`modinfo -n rv`), then run \
-             `depmod; rmmod rv; modprobe rv`.",
+            format!(
+                "Jobs can use it. To change over, remove Intel's rv.ko (`modinfo -n rv`), then run \
+                 `depmod && {RELOAD}`."
+            ),
         ),
     };
     verdict.because(why.to_string(), remedy)
@@ -126,7 +177,7 @@ fn memlock() -> Finding {
         Ok((limit, _)) => limit,
         Err(_) => 0,
     };
-    let cache = read_line(Path::new("/sys/module/rv/parameters/mr_cache_size")).parse();
+    let cache = parameters::read("mr_cache_size");
     let full_use = LEAST_MEMLOCK_MIB + cache.unwrap_or(DEFAULT_CACHE_MIB);
     let detail = format!("locked memory is limited to {} KiB", limit >> 10);
     let (verdict, effect) = match limit >> 20 {
@@ -142,6 +193,10 @@ fn memlock() -> Finding {
              /etc/security/limits.conf, and LimitMEMLOCK=infinity in the launcher's service."
         ),
     )
+}
+
+fn port_name(port: &rv::Port) -> String {
+    format!("{}/{}", printable(port.device.as_bytes()), port.number)
 }
 
 /// Empty if it cannot be read.
@@ -163,17 +218,20 @@ impl fmt::Display for Diagnosis {
                 writeln!(f, "{:19} {remedy}", "")?;
             }
         }
-        let checks = self.checks.iter();
-        match checks
-            .filter(|c| c.finding.verdict == Verdict::Problem)
-            .count()
-        {
-            0 => writeln!(f, "\nNothing here would keep a job from using rv."),
-            count => writeln!(
-                f,
-                "\n{} would keep a job from using rv.",
-                plural(count, "problem")
-            ),
+        let count = |verdict| {
+            let checks = self.checks.iter();
+            checks.filter(|it| it.finding.verdict == verdict).count()
+        };
+        match (count(Verdict::Problem), count(Verdict::Warning)) {
+            _ if self.ok => writeln!(f, "\nNothing here would keep a job from using rv."),
+            (0, warnings) => {
+                let warnings = plural(warnings, "warning");
+                writeln!(f, "\nA job could use rv, but --strict fails on {warnings}.")
+            }
+            (problems, _) => {
+                let problems = plural(problems, "problem");
+                writeln!(f, "\n{problems} would keep a job from using rv.")
+            }
         }
     }
 }

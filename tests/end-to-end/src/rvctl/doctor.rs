@@ -5,10 +5,11 @@
 use super::{
     Node, expect,
     json::{documented, items},
+    upgrade::documented_reload,
 };
 use crate::shell::{Output, Undo, as_user, eventually, run, try_run};
 
-const CHECKS: usize = 7;
+const CHECKS: usize = 13;
 const USER: u32 = 65001;
 
 /// That is all that `command` finds, and it gives a remedy.
@@ -25,11 +26,11 @@ pub fn finds(verdict: &str, check: &str, pattern: &str, command: &str) -> Output
     output
 }
 
-fn unprivileged(command: &str) -> String {
+pub fn unprivileged(command: &str) -> String {
     format!("{} {command}", as_user(USER))
 }
 
-fn expect_healthy() {
+pub fn expect_healthy() {
     let output = expect(0, "^Nothing here", &unprivileged("rvctl doctor"));
     output.require(output.count("^ok") == CHECKS, "not all is well");
 }
@@ -53,7 +54,7 @@ pub fn limits() {
     let problems = checks.filter(|check| check["verdict"] == "problem");
     assert_eq!(
         Vec::from_iter(problems.map(|check| &check["name"])),
-        ["memlock"]
+        ["register", "memlock"]
     );
 }
 
@@ -140,7 +141,7 @@ pub fn version(node: &Node) {
         finds("warning", "module", pattern, &unprivileged("rvctl doctor"))
     };
     let newer = format!("s/version={VERSION}/version=9{}/", &VERSION[1..]);
-    warns_after(&newer, "older than the installed 9").prints("`rmmod rv && modprobe rv`");
+    warns_after(&newer, "older than the installed 9").prints(&format!("`{}`", documented_reload()));
     let without_version = format!("s/version={VERSION}/nothing={VERSION}/");
     warns_after(&without_version, "differs from the installed 0.1.0");
     warns_after("s/stall_timeout/other_timeout/g", "will load another rv");

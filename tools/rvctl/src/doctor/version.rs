@@ -2,12 +2,10 @@
 
 //! Whether the loaded module is the one that `modprobe` would load now.
 
-use super::{Finding, Verdict};
+use super::{Finding, RELOAD, Verdict};
 use crate::{module, text::printable};
 use std::{cmp::Ordering, path::Path, process::Command};
 
-/// `modprobe -r` would also unload whatever rv needs that is idle, and /dev/infiniband with it.
-const RELOAD: &str = "rmmod rv && modprobe rv";
 /// Intel's module lacks it, and numbers its versions in another way.
 const OUR_PARAMETER: &str = "stall_timeout:";
 /// The only release whose module does not name its version.
