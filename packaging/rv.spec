@@ -90,11 +90,15 @@ compiler.
 %if %{with tools}
 %package tools
 Summary:        Inspect, test and diagnose the RDMA rendezvous module
+# For setpriv.
+Requires:       util-linux
+Recommends:     iproute
 
 %description tools %{about}
 
 This package has the program that shows jobs and connections, measures the path
-to another node, exports metrics and explains why a job would not run.
+to another node, exports metrics and explains why a job would not run. It also
+has a node check for Slurm, and alert rules for Prometheus.
 %endif
 
 %package devel
@@ -144,6 +148,8 @@ install -Dp -t %{buildroot}%{_libexecdir}/%{kmod} scripts/which-rv
 
 %if %{with tools}
 install -Dp -t %{buildroot}%{_bindir} rvctl
+install -Dp -t %{buildroot}%{_libexecdir}/rv-tools packaging/node-check
+install -Dpm 644 -t %{buildroot}%{_datadir}/rv-tools packaging/alerts.yml
 install -d %{buildroot}%{_mandir}/man1
 install -d %{buildroot}%{_datadir}/bash-completion/completions
 install -d %{buildroot}%{_datadir}/fish/vendor_completions.d
@@ -209,6 +215,8 @@ fi
 %files tools
 %license LICENSES/GPL-2.0
 %{_bindir}/rvctl
+%{_libexecdir}/rv-tools
+%{_datadir}/rv-tools
 %{_mandir}/man1/rvctl*.1*
 %{_datadir}/bash-completion
 %{_datadir}/fish
