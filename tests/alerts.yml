@@ -97,6 +97,14 @@ tests:
         eval_time: 10m
         exp_samples: []
 
+  - name: one peer is not enough
+    input_series:
+      - {series: 'rv_peer_last_failure_timestamp_seconds{instance="n1", peer="192.0.2.2", cause="unreachable"}', values: _x5 300x30}
+    promql_expr_test:
+      - expr: ALERTS
+        eval_time: 10m
+        exp_samples: []
+
   - name: a node is one node on both rails, and is named though it is no longer scraped
     input_series:
       - {series: 'rv_port_address_info{instance="n3", address="192.0.2.3"}', values: 1 stale}

@@ -24,7 +24,8 @@ pub fn leaves_verbs_working(node: &mut Node) {
     node.need_job();
     expect(1, "in use", reload);
     node.need_no_job();
-    let other_modules = || run("cut -d ' ' -f 1 /proc/modules | grep -vx rv | sort").text;
+    // With inode numbers, since even a failed modprobe brings back the modules that rv needs.
+    let other_modules = || run("ls -i /sys/module /dev/infiniband | grep -v ' rv$'").text;
     let before = other_modules();
 
     let original = format!("{}/whole.ko", node.directory);
