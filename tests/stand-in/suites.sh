@@ -26,6 +26,7 @@ soak_profiles_debug() {
 		[[ $profile != awkward ]] || selection+=(--exclude cache.spare_mrs_follow)
 		selftests_on "$profile" --group basic,disruptive "${selection[@]}"
 		selftests_on "$profile" --group disruptive "${TEARDOWN[@]}"
+		check scripts/vm --nic "$profile" -- rvctl doctor --strict
 	done
 	selftests_on hfi1 user_dead_keys. user_invalidation.
 	selftests_on awkward --group stand-in awkward.
