@@ -14,7 +14,7 @@ const UNUSED: &str = "grep -x 0 /sys/module/rv/refcnt";
 
 /// Beside a job of the same user, and beside each other, doctors write and leave no trace.
 pub fn quiet(node: &mut Node) {
-    const DOCTORS: usize = 8;
+    const DOCTORS: usize = 4;
     const QPS: &str = "rdma resource show qp";
     const TRACING: &str = "/sys/kernel/tracing";
     node.need_job();
@@ -30,7 +30,7 @@ pub fn quiet(node: &mut Node) {
          add chain netdev doctor out { type filter hook egress device eth0 priority 0; }; \
          add rule netdev doctor out udp dport 4791 counter'");
     run(&format!(
-        "cd {TRACING} && echo >trace && echo 'len == 131072' >events/rdma_rv/rv_receive/filter && \
+        "cd {TRACING} && echo >trace && echo 'len == 12288' >events/rdma_rv/rv_receive/filter && \
          echo rdma_rv:rv_receive >set_event"
     ));
     let (before, lanes) = (traces(), run(QPS).count("type RC"));

@@ -16,6 +16,10 @@ use std::{
 /// Nothing wakes a process when a connection comes up.
 const POLL_PERIOD: Duration = Duration::from_millis(1);
 
+/// Several packets, yet so little that the module's history does not count this among real jobs,
+/// which it would push out.
+pub const WRITE_SIZE: usize = 12 << 10;
+
 /// Why a step has failed.
 pub enum Failure {
     /// An older module gives no reason.
@@ -151,8 +155,8 @@ impl<'a> Job<'a> {
 
     /// Writes new random bytes from each end in turn, and checks what arrives.
     pub fn write(&self, ends: Ends, [from, to]: &[Region; 2], timeout: Duration) -> Result<()> {
-        let mut data = vec![0; from.buffer.len()];
-        let (address, length) = (from.buffer.as_ptr() as u64, data.len() as u64);
+        let mut data = vec![0; WRITE_SIZE];
+        let address = from.buffer.as_ptr() as u64;
         for handle in ends.0 {
             fastrand::fill(&mut data);
             from.buffer.write_at(0, &data);
@@ -161,18 +165,18 @@ impl<'a> Job<'a> {
                 loc_addr: address,
                 loc_mr_handle: from.keys.mr_handle,
                 loc_mr_addr: address,
-                loc_mr_length: length,
+                loc_mr_length: from.buffer.len() as u64,
                 loc_mr_access: raw::ACCESS_KERNEL_WRITABLE,
                 rkey: to.keys.rkey,
                 rem_addr: to.keys.iova,
-                length,
+                length: WRITE_SIZE as u64,
                 immed: raw::immediate(self.params.index_bits, self.rank, 0).ok_or(Errno::EINVAL)?,
                 ..Default::default()
             })?;
             // One event for sending it, and one for receiving it.
             self.await_success(timeout)?;
             self.await_success(timeout)?;
-            if to.buffer.to_vec() != data {
+            if !to.buffer.to_vec().starts_with(&data) {
                 return Err(Failure::WrongData);
             }
         }

@@ -5,7 +5,7 @@
 use super::{
     Finding, Outcome, Unfit,
     fabric::OTHER_NAMESPACE,
-    job::{Failure, Job},
+    job::{Failure, Job, WRITE_SIZE},
     judge, port_name,
     psm3::{Mode, Psm3, WINDOW},
     qp1,
@@ -111,6 +111,7 @@ impl<'a> Trial<'a> {
         self.pass("connect", &format!("connected {lanes} to itself"));
 
         self.check("write", job.write(ends, &regions, LONGEST_WAIT))?;
+        let kib = WRITE_SIZE >> 10;
         self.pass("write", &format!("carried {kib} KiB each way, intact"));
         Some(())
     }
