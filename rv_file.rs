@@ -225,10 +225,9 @@ impl Operations for File {
     }
 
     fn poll(&self, file: &fs::File, table: PollTable<'_>) -> Readiness {
-        match self.watch.as_ref() {
-            Some(watch) => watch.poll(file, table),
-            None => self.ring.poll(file, table),
-        }
+        let mut state = self.ring.poll(file, table);
+        state.readable |= self.watch.as_ref().is_some_and(Watch::is_readable);
+        state
     }
 }
 

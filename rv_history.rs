@@ -46,8 +46,13 @@ impl View {
         !matches!(self, Self::Own(own, _) if own != uid)
     }
 
+    /// Whether it shows what this user has in this namespace.
+    pub(crate) fn shows_user_in(self, uid: u32, namespace: NetNamespace) -> bool {
+        !matches!(self, Self::Own(own, of_own) if (own, of_own) != (uid, namespace))
+    }
+
     fn shows(self, job: &Summary) -> bool {
-        !matches!(self, Self::Own(uid, namespace) if (uid, namespace) != (job.uid, job.namespace))
+        self.shows_user_in(job.uid, job.namespace)
     }
 }
 

@@ -150,6 +150,11 @@ impl Cache {
         self.state.space.is_current()
     }
 
+    /// The user whose `mr_user_limit` its pages count against.
+    pub(crate) fn accountable_uid(&self) -> Option<u32> {
+        self.account.as_ref().map(|account| account.uid())
+    }
+
     fn counts_against(&self, limit: Limit) -> bool {
         match limit {
             Limit::Memlock(_) | Limit::UserPinned(_) => self.state.memory == Memory::Host,

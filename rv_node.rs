@@ -140,6 +140,7 @@ impl Node {
             node: self,
             device: file.id.device,
             job: file.rank.map(|rank| rank.job),
+            accountable_uid: file.cache.host.accountable_uid(),
         }
     }
 
@@ -172,6 +173,7 @@ pub(crate) struct NodeSharers<'a> {
     pub(crate) node: &'a Node,
     pub(crate) device: u64,
     pub(crate) job: Option<u64>,
+    pub(crate) accountable_uid: Option<u32>,
 }
 
 impl NodeSharers<'_> {
@@ -190,7 +192,8 @@ impl NodeSharers<'_> {
             Limit::Memlock(_) => is_own,
             Limit::Cgroup => is_on_device && (is_own || (is_of_user && is_in_cgroup())),
             Limit::Device => is_on_device && (is_own || is_of_user),
-            Limit::UserPinned(_) | Limit::DmaBufs { .. } => is_of_user,
+            Limit::UserPinned(_) => file.cache.host.accountable_uid() == self.accountable_uid,
+            Limit::DmaBufs { .. } => is_of_user,
         }
     }
 }

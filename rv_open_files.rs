@@ -3,7 +3,7 @@
 //! Who has `/dev/rv` open, attached or not, and what each was last refused.
 
 use crate::{
-    abstractions::process::{self, Identity},
+    abstractions::process::{self, Identity, NetNamespace},
     rv_clock::now,
     rv_error::ExtError,
     rv_table::collect,
@@ -56,6 +56,7 @@ pub(crate) struct Activity {
 #[pin_data]
 pub(crate) struct OpenFile {
     pub(crate) opener: Identity,
+    pub(crate) namespace: NetNamespace,
     #[pin]
     pub(crate) activity: SpinLock<Activity>,
 }
@@ -79,6 +80,7 @@ impl OpenFiles {
     pub(crate) fn add(&self) -> Result<OpenFileEntry> {
         let file = pin_init!(OpenFile {
             opener: Identity::current(),
+            namespace: NetNamespace::current(),
             activity <- new_spinlock!(Activity::default()),
         });
         let file = Arc::pin_init(file, GFP_KERNEL_ACCOUNT)?;

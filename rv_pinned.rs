@@ -79,14 +79,26 @@ pub(crate) struct Account {
     users: PinnedByUser,
 }
 
-/// What a user would have pinned, and may.
+/// What a user would have pinned with `len` more bytes, and may.
 #[derive(Clone, Copy)]
 pub(crate) struct Excess {
+    pub(crate) len: usize,
     pub(crate) total: usize,
     pub(crate) limit: usize,
 }
 
 impl Account {
+    /// The accountable user.
+    pub(crate) fn uid(&self) -> u32 {
+        self.uid
+    }
+
+    /// By how much `len` more bytes would exceed the limit now.
+    pub(crate) fn excess(&self, len: usize) -> usize {
+        let total = self.user.load(Relaxed).saturating_add(len);
+        total.saturating_sub(user_limit().unwrap_or(usize::MAX))
+    }
+
     /// Counts `len` bytes against the user. It never overshoots, so a refusal causes no other.
     #[inline]
     pub(crate) fn charge(this: &Arc<Self>, len: usize) -> Result<PinnedCharge, Excess> {
@@ -95,7 +107,7 @@ impl Account {
             let total = before.checked_add(len);
             let Some(total) = total.filter(|total| *total <= limit) else {
                 let total = total.unwrap_or(usize::MAX);
-                return Err(Excess { total, limit });
+                return Err(Excess { len, total, limit });
             };
             match this.user.cmpxchg(before, total, Relaxed) {
                 Ok(_) => break,

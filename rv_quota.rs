@@ -79,6 +79,14 @@ impl Quotas {
             uid: process::uid(),
         }
     }
+
+    /// That of the user who answers for it, for what no cgroup pays for.
+    pub(crate) fn of_accountable_user(&self) -> UserQuota {
+        UserQuota {
+            quotas: self.clone(),
+            uid: process::accountable_uid(),
+        }
+    }
 }
 
 /// What one user holds now.

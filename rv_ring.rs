@@ -182,6 +182,11 @@ impl Ring {
         }
     }
 
+    /// Wakes those who poll the file, for something other than an event.
+    pub(crate) fn wake_pollers(&self) {
+        self.readable.notify_all();
+    }
+
     /// Whether so many events are held that the file should post no more.
     #[inline]
     pub(crate) fn is_backed_up(&self) -> bool {

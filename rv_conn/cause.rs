@@ -27,6 +27,7 @@ pub(crate) enum Cause {
     InvalidRep,
     Mismatch(Mismatch),
     PathDiffers,
+    NoPkey(u16),
     /// A step of connecting, which is named, failed here.
     Local(&'static str, Error),
     FlushTimeout,
@@ -53,6 +54,8 @@ impl Cause {
                 FaultKind::Program
             }
             Self::NoRoute(_) | Self::Unanswered => FaultKind::Unreachable,
+            // As for a waiting write whose dma-buf has been revoked.
+            Self::Fault(Fault::Refused(EINVAL)) => FaultKind::Qp,
             Self::Fault(Fault::Refused(_))
             | Self::CqFailed
             | Self::PortDown
@@ -78,6 +81,7 @@ impl Cause {
             )
             | Self::InvalidRep
             | Self::Mismatch(_)
+            | Self::NoPkey(_)
             | Self::PathDiffers => FaultKind::Settings,
         }
     }
@@ -168,6 +172,7 @@ impl fmt::Display for Cause {
                 f.write_fmt(fmt!("{field} is {local} here and {peer} at the peer"))
             }
             Self::PathDiffers => f.write_str("the path in its request differs from ours"),
+            Self::NoPkey(pkey) => f.write_fmt(fmt!("the port does not have P_Key {pkey:#x}")),
             Self::Local(step, error) => f.write_fmt(fmt!("cannot {step}: {error:?}")),
             Self::FlushTimeout => f.write_str("the driver did not flush the QP"),
             Self::Deadline => f.write_str("not connected within reconnect_timeout"),

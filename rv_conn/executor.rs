@@ -224,9 +224,12 @@ impl Executor {
                 handshake.start_lookup(timeout_ms).map_err(Cause::NoRoute)?;
             }
             Action::CancelLookup => handshake.cancel_lookup(),
-            Action::SendReq => qp
-                .and_then(|qp| handshake.send_req(qp, channel))
-                .map_err(local("send a request"))?,
+            Action::SendReq => qp.and_then(|qp| handshake.send_req(qp, channel)).map_err(
+                |error| match handshake.missing_pkey() {
+                    Some(pkey) => Cause::NoPkey(pkey),
+                    None => Cause::Local("send a request", error),
+                },
+            )?,
             Action::AcceptReq => qp
                 .and_then(|qp| handshake.accept_req(qp, channel))
                 .map_err(local("accept the request"))?,

@@ -88,6 +88,12 @@ impl Handshake {
             .is_some_and(|(pkey, index)| address.pkey_index(pkey) != Ok(index))
     }
 
+    /// The path's P_Key, if the port does not have it.
+    pub(super) fn missing_pkey(&self) -> Option<u16> {
+        let (pkey, address) = (self.path?.pkey, &self.context.endpoint.address);
+        address.pkey_index(pkey).is_err().then_some(pkey)
+    }
+
     fn note_pkey(&mut self, pkey: u16) {
         let index = self.context.endpoint.address.pkey_index(pkey);
         self.pkey = index.ok().map(|index| (pkey, index));
@@ -249,10 +255,11 @@ impl Handshake {
 
     /// Admits posts, on the terms of the current ID.
     pub(super) fn open(&self, channel: &Channel) {
-        let mut stats = self.context.stats.lock();
-        let turn = stats.opened(&self.context, channel.open(), self.agreement);
-        drop(stats);
+        // First, so that whoever sees the new count finds the recovery counted.
+        let turn = self.context.stats.lock().turn_on_opening();
         turn.inspect(|turn| turn.report(&self.context));
+        let mut stats = self.context.stats.lock();
+        stats.opened(&self.context, channel.open(), self.agreement);
     }
 
     fn send_rej_on(&self, id: &ConnectionId<CmEvents>, reason: RejReason, recoverable: bool) {

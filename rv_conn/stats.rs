@@ -154,23 +154,23 @@ impl LaneStats {
         }
     }
 
+    /// What it would mean if the lane were opened now.
+    pub(super) fn turn_on_opening(&self) -> Option<Turn> {
+        match self.was_connected {
+            true => Some(Turn::Recovered(self.trouble)),
+            false => self.trouble.map(|_| Turn::ConnectedLate),
+        }
+    }
+
     /// Records that `lane` has been opened for the `count`th time, on these terms.
-    pub(super) fn opened(
-        &mut self,
-        lane: &Context,
-        count: u32,
-        agreement: Agreement,
-    ) -> Option<Turn> {
-        self.agreement = agreement;
-        let trouble = self.trouble.take();
-        if trouble.is_some() {
+    pub(super) fn opened(&mut self, lane: &Context, count: u32, agreement: Agreement) {
+        if replace(&mut self.was_connected, true) {
+            self.counters.recoveries = self.counters.recoveries.wrapping_add(1);
+        }
+        if self.trouble.take().is_some() {
             limited!(pr_info!("{lane}: connected, with a count of {count}\n"));
         }
-        if !replace(&mut self.was_connected, true) {
-            return trouble.map(|_| Turn::ConnectedLate);
-        }
-        self.counters.recoveries = self.counters.recoveries.wrapping_add(1);
-        Some(Turn::Recovered(trouble))
+        self.agreement = agreement;
     }
 
     pub(super) fn count_sent(&mut self, kind: CmEventKind) {

@@ -20,6 +20,7 @@ use crate::{
         rv::trace,
         shared::Shared,
     },
+    rv_error::{ExtResult, Obstacle},
     rv_log::limited,
 };
 use core::cmp::Reverse;
@@ -80,7 +81,10 @@ impl ConnectionTable {
     }
 
     /// Lets REQs find `connection`, and listens for them if it is a server.
-    pub(crate) fn insert(this: &Arc<Self>, connection: &Shared<Connection>) -> Result<TableEntry> {
+    pub(crate) fn insert(
+        this: &Arc<Self>,
+        connection: &Shared<Connection>,
+    ) -> ExtResult<TableEntry> {
         let endpoint = &connection.endpoint;
         let wanted = Match {
             remote: connection.peer.id().port,
@@ -106,14 +110,21 @@ impl ConnectionTable {
         })
     }
 
-    fn listen(&self, id: u64) -> Result {
+    fn listen(&self, id: u64) -> ExtResult {
         let mut listeners = self.listeners.lock();
         if let Some((_, users)) = listeners.get_mut(&id) {
             *users += 1;
             return Ok(());
         }
         let connections = self.connections.clone();
-        let listener = Listener::new(&self.device, id, Service { id, connections })?;
+        let listener = Listener::new(&self.device, id, Service { id, connections });
+        let listener = listener.map_err(|errno| match errno {
+            EINVAL | EBUSY => {
+                let message = "service_id is reserved, or something else listens on it";
+                Obstacle::Argument.error(errno, message).value(id)
+            }
+            _ => errno.into(),
+        })?;
         listeners.try_create_and_insert(id, (listener, 1), GFP_KERNEL_ACCOUNT)?;
         Ok(())
     }

@@ -280,6 +280,7 @@ impl File {
             node: &self.node,
             device: id.device,
             job: None,
+            accountable_uid: None,
         };
         let reclaimer = Reclaimer { own: None, sharers };
         let join =

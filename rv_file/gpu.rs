@@ -85,7 +85,7 @@ impl File {
         let is_named = allocation.fd != 0 && input.addr != 0 && range.start >= allocation.base;
         if size_of_argument(command) != size_of_val(input) || !is_named {
             let message =
-                "GPU memory needs an ipc_handle, and an addr from base_addr on that is not 0";
+                "GPU memory needs the REG_MEM of ABI 1.5, an ipc_handle, and an addr from base_addr on that is not 0";
             return Err(refuse(ExtError::invalid(message)));
         }
         match cache.hit(range, input.access, allocation.id) {

@@ -121,6 +121,7 @@ impl Series {
 
 impl File {
     /// Returns the length of the series.
+    #[inline(never)]
     pub(super) fn history(&self, argument: UserPtr) -> Result<isize> {
         let history = &self.node.history;
         let mut series = Series::new(argument, &history.totals())?;
@@ -132,9 +133,10 @@ impl File {
     /// The file's subscription, which the first call makes.
     fn subscribe(&self) -> Result<&Watch> {
         if self.watch.as_ref().is_none() && !self.claimed.xchg(true, Full) {
-            let quota = self.node.quotas.of_current_user();
+            let quota = self.node.quotas.of_accountable_user();
             let charge = quota.charge(Resource::Watches, 1).map_err(|e| e.errno);
-            let watch = charge.and_then(|charge| Watch::new(&self.node.history, charge));
+            let watch =
+                charge.and_then(|charge| Watch::new(&self.node.history, &self.ring, charge));
             let watch = watch.inspect_err(|_| self.claimed.store(false, Release))?;
             self.watch.populate(watch);
             self.entry.file.activity.lock().is_watching = true;
@@ -143,6 +145,7 @@ impl File {
     }
 
     /// Returns the length of the series.
+    #[inline(never)]
     pub(super) fn watch(&self, argument: UserPtr) -> Result<isize> {
         const NODE: usize = size_of::<rv_status_node>();
         const EACH: usize = size_of::<rv_status_notice>() + size_of::<rv_status_summary>();

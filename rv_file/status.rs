@@ -90,7 +90,7 @@ impl Series {
             port_num: job.id.port.into(),
             num_conn: endpoint.settings.num_conn.into(),
         })?;
-        endpoint.record.read(|summary| self.add_summary(summary))?;
+        self.add_summary(&*endpoint.record.summary()?)?;
         for file in files_of(files, Some(endpoint.serial)) {
             self.add_rank(uapi::RV_STATUS_RANK, file)?;
         }
@@ -165,6 +165,7 @@ fn is_shown(view: View, file: &Attachment) -> bool {
 
 impl File {
     /// Returns the length of the series.
+    #[inline(never)]
     pub(super) fn status(&self, argument: UserPtr) -> Result<isize> {
         let totals = self.node.history.totals();
         let mut series = Series::new(argument, &totals)?;
@@ -173,7 +174,7 @@ impl File {
         for file in self
             .node
             .open_files
-            .all(|file| view.shows_user(file.opener.uid()))?
+            .all(|file| view.shows_user_in(file.opener.uid(), file.namespace))?
         {
             series.add_file(&file, Arc::ptr_eq(&file, &self.entry.file))?;
         }

@@ -71,8 +71,7 @@ impl Summary {
     }
 }
 
-/// A running job's summary. Everything here sleeps, and nothing fails: without memory, something
-/// is only not remembered.
+/// A running job's summary. Everything here sleeps. Without memory, something is only not remembered.
 #[pin_data]
 pub(crate) struct JobRecord {
     /// Held while watchers are told, so that they hear of a job's events in order.
@@ -136,9 +135,11 @@ impl JobRecord {
         change(summary)
     }
 
-    /// Runs `read` on the summary as it is now.
-    pub(crate) fn read<R>(&self, read: impl FnOnce(&Summary) -> R) -> R {
-        self.update(|summary| read(summary))
+    /// A copy of the summary as it is now.
+    #[inline(never)]
+    pub(crate) fn summary(&self) -> Result<KBox<Summary>> {
+        let copy = self.update(|summary| summary.clone());
+        Ok(KBox::new(copy, GFP_KERNEL_ACCOUNT)?)
     }
 
     fn announce(&self, kind: NoticeKind, job: &Summary, fault: Option<&Fault>) {
@@ -164,9 +165,12 @@ impl JobRecord {
         self.history.0.lock().faults.totals.killed_ranks += 1;
     }
 
-    /// One has been refused something.
+    /// One has been refused something. What is routine does not take the place of what is not.
     pub(crate) fn refused(&self, call: RefusedCall) {
-        self.update(|job| call.follow(&mut job.refused));
+        self.update(|job| match &mut job.refused {
+            Some(kept) if call.error.is_routine() && !kept.error.is_routine() => kept.count += 1,
+            latest => _ = call.follow(latest),
+        });
     }
 
     /// Lets a connection that is closing `add` what it has carried.

@@ -5,18 +5,12 @@
 
 use super::{Fault, History, Summary, View};
 use crate::{
-    abstractions::misc_device::Readiness, rv_clock::now, rv_quota::Charge, rv_table::collect,
+    abstractions::actor::Actor, rv_clock::now, rv_quota::Charge, rv_ring::Ring, rv_table::collect,
 };
 use kernel::{
-    fs::File,
     prelude::*,
     rbtree::RBTree,
-    static_lock_class,
-    sync::{
-        new_mutex,
-        poll::{PollCondVarBox, PollTable},
-        Arc, Mutex,
-    },
+    sync::{new_mutex, Arc, Mutex},
     time::Delta,
 };
 
@@ -50,7 +44,8 @@ struct Queue {
 struct Watcher {
     #[pin]
     queue: Mutex<Queue>,
-    readable: PollCondVarBox,
+    /// Its wait queue is the one that `epoll` has, even from before the subscription.
+    ring: Actor<Ring>,
     view: View,
 }
 
@@ -65,7 +60,7 @@ impl Watcher {
         if notice.is_none_or(|notice| queue.notices.push(notice, GFP_KERNEL).is_err()) {
             queue.lost += 1;
         }
-        self.readable.notify_all();
+        self.ring.wake_pollers();
     }
 }
 
@@ -109,12 +104,11 @@ pub(crate) struct Watch {
 }
 
 impl Watch {
-    /// Subscribes to the jobs that the calling process may see.
-    pub(crate) fn new(history: &History, charge: Charge) -> Result<Self> {
-        let readable = PollCondVarBox::new(c"rv_watch", static_lock_class!())?;
+    /// Subscribes the file with `ring` to the jobs that the calling process may see.
+    pub(crate) fn new(history: &History, ring: &Actor<Ring>, charge: Charge) -> Result<Self> {
         let watcher = pin_init!(Watcher {
             queue <- new_mutex!(Queue::default()),
-            readable,
+            ring: ring.clone(),
             view: View::current(),
         });
         let watcher = Arc::pin_init(watcher, GFP_KERNEL_ACCOUNT)?;
@@ -143,13 +137,9 @@ impl Watch {
         notices.retain(|other| other.number > notice.number);
     }
 
-    /// Answers `poll`.
-    pub(crate) fn poll(&self, file: &File, table: PollTable<'_>) -> Readiness {
-        table.register_wait(file, &self.watcher.readable);
-        Readiness {
-            readable: !self.watcher.queue.lock().notices.is_empty(),
-            hung_up: false,
-        }
+    /// Whether a notice waits.
+    pub(crate) fn is_readable(&self) -> bool {
+        !self.watcher.queue.lock().notices.is_empty()
     }
 }
 

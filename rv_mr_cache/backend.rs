@@ -88,6 +88,8 @@ fn pin_error(errno: Error) -> ExtError {
         "the range is not all mapped with that access, or is of a kind that cannot stay pinned";
     match errno {
         ENOMEM => errno.into(),
+        // The process is being killed, which is no refusal.
+        EINTR => ERESTARTNOINTR.into(),
         _ => Obstacle::Pages.error(EFAULT, message),
     }
 }
@@ -280,6 +282,11 @@ impl Backend {
             region.map_err(|error| match Memlock::current() {
                 // The process has freed the PD since it was checked.
                 _ if error == EBADF => Refusal::Failed(super::user::no_pd()),
+                _ if matches!(error, EINVAL | EOPNOTSUPP) => {
+                    let message = "the driver does not accept this udata or access";
+                    Obstacle::Argument.error(error, message).into()
+                }
+                _ if error == EINTR => ERESTARTNOINTR.into(),
                 // Another thread has taken the room since it was given back.
                 Some(memlock) if error == ENOMEM && memlock.excess(range.len()) != 0 => {
                     Refusal::Full(Limit::Memlock(range.len()))

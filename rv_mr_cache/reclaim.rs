@@ -46,7 +46,7 @@ impl Limit {
                 let add = |now: Memlock| error.above(now.pinned.saturating_add(len), now.limit);
                 Memlock::current().map_or(error, add)
             }
-            Self::UserPinned(Excess { total, limit }) => {
+            Self::UserPinned(Excess { total, limit, .. }) => {
                 let message = "the user would pin more bytes than mr_user_limit";
                 Obstacle::OwnLimit
                     .error(ENOMEM, message)
@@ -144,13 +144,16 @@ impl Reclaimer<'_> {
         // What is pinned is read last, so an entry that is released meanwhile errs towards yes.
         let fits =
             |len, freed| Memlock::current().is_none_or(|now| now.excess(len) as u64 <= freed);
+        let account = self.own.and_then(|cache| cache.account.as_ref());
         let covers =
-            |excess: Excess, freed| excess.total.saturating_sub(excess.limit) as u64 <= freed;
+            |len, freed| account.is_some_and(|account| account.excess(len) as u64 <= freed);
         match limit {
             Limit::Memlock(len) if !self.could_free(limit, |freed| fits(len, freed)) => {
                 return false
             }
-            Limit::UserPinned(excess) if !self.could_free(limit, |freed| covers(excess, freed)) => {
+            Limit::UserPinned(excess)
+                if !self.could_free(limit, |freed| covers(excess.len, freed)) =>
+            {
                 return false
             }
             Limit::DmaBufs { size, .. } if size > Resource::DmaBufBytes.limit() => return false,

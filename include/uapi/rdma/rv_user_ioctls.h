@@ -914,7 +914,7 @@ struct rv_status_summary {
 	__u32 flags;		/* RV_SUMMARY_* */
 	__u32 ranks;		/* that have ever attached */
 	__u64 max_pinned;	/* bytes of host memory, of all ranks at once */
-	/* Of the connections that have closed, so complete once it has ended */
+	/* Of each connection as it began to close, so of all once the job has ended */
 	__u64 connections;
 	__u64 sent_writes;
 	__u64 sent_bytes;
@@ -928,7 +928,7 @@ struct rv_status_summary {
 	__u64 kill_time_ns;
 	struct rv_fault first_failure;	/* for good */
 	struct rv_fault last_fault;	/* the latest that a lane tried to recover from */
-	struct rv_refusal refusal;	/* of any rank */
+	struct rv_refusal refusal;	/* of any attached rank; a busy cache's hides no other */
 };
 
 #define RV_NOTICE_STARTED	1
