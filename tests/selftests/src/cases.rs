@@ -27,6 +27,7 @@ mod gpu_client;
 mod gpu_exporter;
 mod gpu_mappings;
 mod gpu_mrs;
+mod history;
 mod in_flight;
 mod infiniband;
 mod invalidation;
@@ -44,10 +45,12 @@ mod module;
 mod negotiation;
 mod nic;
 mod observing;
+mod pin_limit;
 mod poll;
 mod post;
 mod queued_writes;
 mod recovery;
+mod refusals;
 mod release;
 mod ring;
 mod room;
@@ -61,6 +64,7 @@ mod user_mrs;
 mod vectors;
 mod versions;
 mod waiting;
+mod watch;
 
 pub const SUITES: &[Suite] = &[
     ("addresses", addresses::TESTS),
@@ -83,6 +87,7 @@ pub const SUITES: &[Suite] = &[
     ("gpu_exporter", gpu_exporter::TESTS),
     ("gpu_mappings", gpu_mappings::TESTS),
     ("gpu_mrs", gpu_mrs::TESTS),
+    ("history", history::TESTS),
     ("in_flight", in_flight::TESTS),
     ("infiniband", infiniband::TESTS),
     ("invalidation", invalidation::tests::<KernelMrs>()),
@@ -100,10 +105,12 @@ pub const SUITES: &[Suite] = &[
     ("negotiation", negotiation::TESTS),
     ("nic", nic::TESTS),
     ("observing", observing::TESTS),
+    ("pin_limit", pin_limit::tests::<KernelMrs>()),
     ("poll", poll::TESTS),
     ("post", post::TESTS),
     ("queued_writes", queued_writes::TESTS),
     ("recovery", recovery::TESTS),
+    ("refusals", refusals::TESTS),
     ("release", release::TESTS),
     ("ring", ring::TESTS),
     ("room", room::TESTS),
@@ -118,6 +125,7 @@ pub const SUITES: &[Suite] = &[
     ("user_invalidation", invalidation::tests::<UserMrs>()),
     ("user_memlock", memlock::tests::<UserMrs>()),
     ("user_mrs", user_mrs::TESTS),
+    ("user_pin_limit", pin_limit::tests::<UserMrs>()),
     ("user_room", room::tests::<UserMrs>()),
     ("user_unmoved", unmoved::tests::<UserMrs>()),
     ("user_waiting", waiting::tests::<UserMrs>()),
@@ -125,6 +133,7 @@ pub const SUITES: &[Suite] = &[
     ("versions", versions::TESTS),
     ("waiting", waiting::TESTS),
     ("waiting", waiting::tests::<KernelMrs>()),
+    ("watch", watch::TESTS),
 ];
 
 /// What every file of tests uses.

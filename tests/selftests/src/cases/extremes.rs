@@ -4,7 +4,7 @@
 
 use super::prelude::*;
 use crate::fixture::{
-    calls::{COMMANDS, Call, CallInputs, ERRORS, argument_size, isolated_pages},
+    calls::{COMMANDS, Call, CallInputs, ERRORS, EXPLAINED, argument_size, isolated_pages},
     mapping::Mapping,
 };
 use rv::Errno;
@@ -60,7 +60,7 @@ impl Setup {
         alter: impl Fn(&mut Call),
     ) -> raw::Result<u32> {
         let Pair { server, client } = &self.pair;
-        let issue = |file, handle| {
+        let issue = |file: &raw::File, handle| {
             let with = CallInputs {
                 handle,
                 ..self.inputs()
@@ -68,6 +68,7 @@ impl Setup {
             let mut call = Call::new(command, &with);
             alter(&mut call);
             let result = call.issue(file, &self.scratch);
+            assert_explained(file, command, result);
             (result, call)
         };
         match command {
@@ -102,6 +103,16 @@ impl Setup {
                 issue(&client.file, client.conn.handle).0
             }
         }
+    }
+}
+
+/// A bad argument must be refused for a cause of its own, and not be blamed on the driver.
+#[track_caller]
+fn assert_explained(file: &raw::File, command: u32, result: raw::Result<u32>) {
+    if let (Err(errno), true) = (result, EXPLAINED.contains(&command)) {
+        let refusal = file.refusal().unwrap();
+        assert_fields!(refusal, command: command, error: errno as u32);
+        assert_ne!(refusal.cause, RV_REFUSED_DRIVER, "{refusal:?}");
     }
 }
 
@@ -249,6 +260,7 @@ fn arguments_out_of_reach(env: &Env) {
         ] {
             let result = call.issue_at(file, &setup.scratch, argument);
             assert_errno!(result, EFAULT, "{command:#x} at {argument:#x}");
+            assert_explained(file, command, result);
         }
     }
     client.send_checked(server, 1);
@@ -262,6 +274,8 @@ fn calls_before_attach(env: &Env) {
         RV_IOCTL_GET_CACHE_STATS,
         RV_IOCTL_GET_EVENT_STATS,
         RV_IOCTL_STATUS,
+        RV_IOCTL_GET_REFUSAL,
+        RV_IOCTL_HISTORY,
     ];
     for command in COMMANDS {
         let result = setup

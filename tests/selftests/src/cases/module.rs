@@ -11,7 +11,8 @@ use std::{
 
 pub const TESTS: &[Test] = tests![
     node_is_open_to_everyone,
-    parameters_are_read_only,
+    only_safe_parameters_are_writable,
+    unusable_parameters_are_reported.group(Group::Disruptive),
     parameter_defaults.group(Group::Disruptive),
     parameters_supply_attach_defaults.group(Group::Disruptive),
     zero_parameters.group(Group::Disruptive),
@@ -25,7 +26,7 @@ pub const TESTS: &[Test] = tests![
     healthy_job_logs_nothing.group(Group::Disruptive),
 ];
 
-const DEFAULTS: [(&str, u64); 12] = [
+const DEFAULTS: [(&str, u64); 13] = [
     ("service_id", 0x1000_1255_0000_0001),
     ("num_conn", 4),
     ("q_depth", 4000),
@@ -38,6 +39,17 @@ const DEFAULTS: [(&str, u64); 12] = [
     ("stall_timeout", 10),
     ("negotiate", 1),
     ("in_flight_size", 8),
+    ("mr_user_limit", 0),
+];
+
+const WRITABLE_PARAMETERS: [&str; 7] = [
+    "mr_cache_size",
+    "mr_cache_size_gpu",
+    "fr_batch_size",
+    "fr_page_list_len",
+    "stall_timeout",
+    "in_flight_size",
+    "mr_user_limit",
 ];
 
 fn node_is_open_to_everyone(_: &Env) {
@@ -46,11 +58,34 @@ fn node_is_open_to_everyone(_: &Env) {
     assert_eq!(node.permissions().mode() & 0o7777, 0o666);
 }
 
-fn parameters_are_read_only(_: &Env) {
+fn only_safe_parameters_are_writable(_: &Env) {
     for (name, _) in DEFAULTS {
         let file = fs::metadata(format!("/sys/module/rv/parameters/{name}")).expect(name);
-        assert_eq!(file.permissions().mode() & 0o7777, 0o444, "{name}");
+        let expected = if WRITABLE_PARAMETERS.contains(&name) {
+            0o644
+        } else {
+            0o444
+        };
+        assert_eq!(file.permissions().mode() & 0o7777, expected, "{name}");
     }
+}
+
+fn unusable_parameters_are_reported(_: &Env) {
+    let mut log = KernelLog::follow();
+    let _module = Reloaded::with("num_conn=99 q_depth=0 mr_cache_size=0");
+    let ours = log
+        .lines()
+        .iter()
+        .filter_map(|line| line.strip_prefix("rv: "));
+    let expected = [
+        "num_conn=99 is not from 1 to 16, so jobs get 16",
+        "q_depth=0 is not from 1 to 262144, so jobs get 1",
+        "mr_cache_size=0 refuses jobs that ask for no size of their own",
+    ];
+    assert_eq!(
+        Vec::from_iter(ours.filter(|line| line.contains('='))),
+        expected
+    );
 }
 
 fn parameter_defaults(_: &Env) {

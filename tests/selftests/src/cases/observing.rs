@@ -140,7 +140,10 @@ fn the_log_names_peer_lane_and_cause(env: &Env) {
     client.wait_recovered(posted);
 
     let (device, peer) = (&client.port.device, server.port.ip().unwrap());
-    let start = format!("rv: {device}: peer {peer} lane {}: ", posted.sconn_index);
+    let start = format!(
+        "rv: job 2 of user 0: {device}: peer {peer} lane {}: ",
+        posted.sconn_index
+    );
     let mut lines = log.lines().iter();
     let line = lines.find_map(|line| line.strip_prefix(&start));
     // Either end may notice first.

@@ -3,6 +3,7 @@
 //! Rings that are full, because their readers are slow, stopped or up to no good.
 
 use super::prelude::*;
+use crate::fixture::system::Setting;
 use rv::Errno;
 use std::{
     ops::Range,
@@ -28,6 +29,7 @@ pub const TESTS: &[Test] = tests![
     close_releases_the_barrier,
     stopped_rank_is_cut_off.group(Group::Disruptive),
     stopped_rank_cannot_block_recovery.group(Group::Disruptive),
+    stall_timeout_can_change_under_a_job.group(Group::Disruptive),
     lone_rank_is_never_cut_off.group(Group::Disruptive),
     scribbling_harms_only_the_scribbler.campaign(),
 ];
@@ -339,6 +341,19 @@ fn stopped_rank_cannot_block_recovery(env: &Env) {
 
     client.wait_recovered(break_with_events_held(client, &stopped, 5));
     client.send_checked(server, 1);
+    assert_cut_off(client, &stopped, SLOTS - 1 + 5);
+}
+
+fn stall_timeout_can_change_under_a_job(env: &Env) {
+    let set = |seconds| Setting::new("/sys/module/rv/parameters/stall_timeout", seconds);
+    let (_module, pair) = (Reloaded::with("stall_timeout=1"), ordered_pair(env));
+    let (client, stopped) = (&pair.client, pair.server.sibling());
+    let _no_limit = set("0");
+    let posted = break_with_events_held(client, &stopped, 5);
+    thread::sleep(2 * QUIET_PERIOD);
+    assert_eq!(stopped.ring.lost(), 0);
+    let _limit = set("1");
+    client.wait_recovered(posted);
     assert_cut_off(client, &stopped, SLOTS - 1 + 5);
 }
 

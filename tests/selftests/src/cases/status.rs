@@ -11,6 +11,7 @@ pub const TESTS: &[Test] = tests![
     arguments,
     shows_a_job,
     shows_a_recovery,
+    times_a_sample_of_writes,
     tells_a_close_from_a_failure,
     shows_no_keys,
     shows_each_user_their_own.group(Group::Disruptive),
@@ -136,6 +137,23 @@ fn shows_a_recovery(env: &Env) {
     assert_ne!(text(&lane.error), "");
     assert_eq!(lanes[1 - broken].error_time_ns, 0);
     assert!(after.recoveries > before.recoveries);
+}
+
+fn times_a_sample_of_writes(env: &Env) {
+    env.require(RV_CAP_HISTORY);
+    let Pair { server, client } = Pair::connect(
+        &env.ports,
+        &Config {
+            lanes: 1,
+            ..env.new_job()
+        },
+    );
+    let start = node().record.time_ns;
+    (0..15).for_each(|id| _ = client.send_checked(&server, id));
+    let (lane, elapsed) = (lanes()[0], node().record.time_ns - start);
+    assert_eq!(lane.timed_writes, 3);
+    assert!((lane.write_time_ns / 3..lane.write_time_ns).contains(&lane.max_write_time_ns));
+    assert!(lane.write_time_ns < elapsed);
 }
 
 fn tells_a_close_from_a_failure(env: &Env) {
