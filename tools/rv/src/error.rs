@@ -103,7 +103,7 @@ mod tests {
         let bare = Error::new("register", Errno::EINVAL);
         let refusal = Refusal::from_record(&record);
         let error = Error { refusal, ..bare };
-        let text = "cannot register: EINVAL: x: 9, and the limit is 8";
+        let text = "cannot register: EINVAL: x: 9, with a limit of 8";
         assert_eq!((error, error.to_string()), (bare, text.into()));
         assert!(size_of::<Error>() <= 48);
     }

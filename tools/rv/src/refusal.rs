@@ -140,10 +140,10 @@ impl fmt::Display for Refusal {
             write!(f, ": {value}")?;
         }
         if let Some(limit) = self.limit() {
-            write!(f, ", and the limit is {limit}")?;
+            write!(f, ", with a limit of {limit}")?;
         }
         if let Some(expected) = self.expected() {
-            write!(f, ", but it must be {expected}")?;
+            write!(f, ", not {expected}")?;
         }
         Ok(())
     }
@@ -197,8 +197,8 @@ mod tests {
         let text = |numbers| Refusal::from_record(&record(numbers)).unwrap().to_string();
         assert_eq!(text(RV_NUMBERS_NONE), "big");
         assert_eq!(text(RV_NUMBERS_VALUE), "big: 9");
-        assert_eq!(text(RV_NUMBERS_LIMIT), "big: 9, and the limit is 8");
-        assert_eq!(text(RV_NUMBERS_EXPECTED), "big: 9, but it must be 8");
+        assert_eq!(text(RV_NUMBERS_LIMIT), "big: 9, with a limit of 8");
+        assert_eq!(text(RV_NUMBERS_EXPECTED), "big: 9, not 8");
         assert_eq!(Refusal::from_record(&rv_refusal::default()), None);
     }
 

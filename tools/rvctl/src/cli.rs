@@ -2,7 +2,10 @@
 
 //! The command line. The man pages and the completions are made from it.
 
-use crate::probe::{MAX_DEPTH, MAX_SIZE};
+use crate::{
+    filter::Filter,
+    probe::{MAX_DEPTH, MAX_SIZE},
+};
 use clap::{Args, Parser, Subcommand, ValueHint, value_parser};
 use std::{net::IpAddr, path::PathBuf, time::Duration};
 
@@ -11,9 +14,9 @@ const DEFAULT_TCP_PORT: u16 = 18520;
 const EXIT_STATUS: &str = "\
 Exit status:
   0  Success
-  1  The command failed, or doctor found a problem
+  1  The command failed, doctor found a problem, or status --check a failed lane
   2  The command line is wrong
-  3  The module is missing, cannot be opened, or is another rv that reports no status";
+  3  The module is missing, cannot be opened, or is another or an older rv that cannot answer";
 
 /// Show, test and diagnose the rv RDMA module
 #[derive(Parser)]
@@ -28,11 +31,22 @@ pub enum Command {
     /// Show devices, jobs, ranks, peers and lanes
     ///
     /// A user sees their own jobs. Root, or any process with CAP_NET_ADMIN, sees all.
-    Status(Format),
+    Status(Status),
+    /// Show the jobs that have ended lately, and what went wrong in them
+    ///
+    /// For each user the module keeps the last 16 jobs of each of three kinds: those that had
+    /// trouble, those that moved under 64 KiB, and the rest. Unloading it forgets them. A user sees
+    /// their own jobs. Root, or any process with CAP_NET_ADMIN, sees all.
+    History(Jobs),
+    /// Print a line as soon as a job starts, ends, recovers or fails for good
+    ///
+    /// It begins with the running jobs that have failed already. With --json, each line is an
+    /// object. The module cannot be unloaded while this runs.
+    Watch(Jobs),
     /// Show jobs, peers and ranks live, with rates
     ///
     /// Tab moves between the tables. The arrow keys, Page Up, Page Down, Home and End scroll, s
-    /// changes the order, and q quits.
+    /// changes the order, and q quits. It holds the module only while it reads.
     Top(Top),
     /// Measure the round trip to another node, checking the data
     ///
@@ -61,9 +75,26 @@ pub enum Command {
 
 #[derive(Args, Clone, Copy)]
 pub struct Format {
-    /// Print one JSON object
+    /// Print JSON
     #[arg(long)]
     pub json: bool,
+}
+
+#[derive(Args)]
+pub struct Jobs {
+    #[command(flatten)]
+    pub filter: Filter,
+    #[command(flatten)]
+    pub format: Format,
+}
+
+#[derive(Args)]
+pub struct Status {
+    /// Exit with status 1 if a lane of a job that is shown has failed for good
+    #[arg(long)]
+    pub check: bool,
+    #[command(flatten)]
+    pub jobs: Jobs,
 }
 
 #[derive(Args)]
@@ -71,6 +102,8 @@ pub struct Top {
     /// Seconds between readings
     #[arg(short, long, value_name = "SECONDS", default_value = "1", value_parser = seconds)]
     pub interval: Duration,
+    #[command(flatten)]
+    pub filter: Filter,
 }
 
 /// What both ends of a measurement can be told.

@@ -3,20 +3,25 @@
 //! rvctl: shows, tests and diagnoses the rv module. `docs/operating.md` is its manual.
 
 mod cli;
+mod clock;
 mod doctor;
+mod filter;
+mod history;
 mod metrics;
 mod model;
 mod module;
 mod probe;
+mod slurm;
 mod status;
 mod table;
 mod text;
 mod top;
+mod watch;
 
 use anyhow::{Context, Result};
 use clap::{CommandFactory, Parser};
 use cli::{Cli, Command, Format, Generate};
-use module::{Module, Unavailable};
+use module::{Module, NoHistory, Unavailable};
 use serde::Serialize;
 use std::{
     fmt::Display,
@@ -31,7 +36,7 @@ const EXIT_NO_MODULE: u8 = 3;
 fn main() -> ExitCode {
     run(Cli::parse().command).unwrap_or_else(|error| {
         complain(&error);
-        if error.is::<Unavailable>() {
+        if error.is::<Unavailable>() || error.is::<NoHistory>() {
             EXIT_NO_MODULE.into()
         } else {
             ExitCode::FAILURE
@@ -41,7 +46,15 @@ fn main() -> ExitCode {
 
 fn run(command: Command) -> Result<ExitCode> {
     match command {
-        Command::Status(format) => report(&Module::open()?.snapshot()?, format)?,
+        Command::Status(cli::Status { check, jobs }) => {
+            let node = jobs.filter.narrow(Module::open()?.snapshot()?);
+            report(&node, jobs.format)?;
+            if check {
+                status::check(&node)?;
+            }
+        }
+        Command::History(options) => report(&history::read(&options.filter)?, options.format)?,
+        Command::Watch(options) => watch::run(&options)?,
         Command::Top(options) => top::run(&options)?,
         Command::Ping(options) => report(&probe::ping(&options)?, options.format)?,
         Command::Bw(options) => report(&probe::bandwidth(&options)?, options.format)?,
@@ -67,19 +80,25 @@ fn run(command: Command) -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-fn report<T: Display + Serialize>(result: &T, format: Format) -> Result<()> {
-    #[derive(Serialize)]
-    struct Versioned<'a, T> {
-        schema: u32,
-        #[serde(flatten)]
-        result: &'a T,
-    }
+#[derive(Serialize)]
+struct Versioned<'a, T> {
+    schema: u32,
+    #[serde(flatten)]
+    result: &'a T,
+}
 
+impl<'a, T> Versioned<'a, T> {
+    fn new(result: &'a T) -> Self {
+        let schema = JSON_SCHEMA;
+        Self { schema, result }
+    }
+}
+
+fn report<T: Display + Serialize>(result: &T, format: Format) -> Result<()> {
     if !format.json {
         return print(&result.to_string());
     }
-    let schema = JSON_SCHEMA;
-    print(&(serde_json::to_string_pretty(&Versioned { schema, result })? + "\n"))
+    print(&(serde_json::to_string_pretty(&Versioned::new(result))? + "\n"))
 }
 
 /// A reader that has had enough, such as `head`, is not an error.

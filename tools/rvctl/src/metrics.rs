@@ -1,28 +1,43 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! `rvctl metrics`: Prometheus's text format.
+//! `rvctl metrics`: what Prometheus is told.
+
+mod page;
 
 use crate::{
     cli,
-    model::{GpuCache, Health, Node, Peer, Rank},
+    clock::UnixTime,
+    model::{FaultCounts, GpuCache, Health, Node, Peer, Rank, peer_address},
     module::Module,
     print,
+    text::printable,
 };
 use anyhow::{Context, Result};
+use page::{Family, Page, labels};
+use rv::{Port, snapshot::PeerAddress};
 use std::{
-    fmt::Write as _,
+    collections::BTreeSet,
     fs::{self, File},
     io::{self, Write as _},
     path::Path,
 };
 
-/// A name, its help, and how to read it from a `T`. A name that ends in `_total` is a counter's.
-type Family<T> = (&'static str, &'static str, fn(&T) -> u64);
-
 #[rustfmt::skip]
 const NODE: &[Family<Node>] = &[
     ("rv_lane_recoveries_total", "Lanes that were connected again after a fault.", |n| n.recoveries),
     ("rv_lane_failures_total", "Lanes that failed for good.", |n| n.failures),
+];
+
+#[rustfmt::skip]
+const FAULTS: &[Family<FaultCounts>] = &[
+    ("rv_fault_recoveries_total", "Lanes that recovered, by cause.", |f| f.recoveries),
+    ("rv_fault_failures_total", "Lanes that failed for good, by cause.", |f| f.failures),
+];
+
+#[rustfmt::skip]
+const PEER_FAULTS: &[Family<FaultCounts>] = &[
+    ("rv_peer_fault_recoveries_total", "Lanes of any job to the peer that recovered.", |f| f.recoveries),
+    ("rv_peer_fault_failures_total", "Lanes of any job to the peer that failed for good.", |f| f.failures),
 ];
 
 #[rustfmt::skip]
@@ -66,7 +81,7 @@ const GPU: &[Family<GpuCache>] = &[
 pub fn run(options: &cli::Metrics) -> Result<()> {
     let node = Module::open().map_err(Into::into);
     let node = node.and_then(|module| module.snapshot());
-    let page = render(node.as_ref().ok());
+    let page = render(node.as_ref().ok(), &Port::all().unwrap_or_default());
     match &options.output {
         Some(path) => {
             replace(path, &page).with_context(|| format!("cannot write {}", path.display()))?;
@@ -88,13 +103,16 @@ fn replace(path: &Path, page: &str) -> io::Result<()> {
         .inspect_err(|_| drop(fs::remove_file(&draft)))
 }
 
-fn render(node: Option<&Node>) -> String {
+fn render(node: Option<&Node>, ports: &[Port]) -> String {
     let mut page = Page::default();
-    let up = [(String::new(), node.is_some().into())];
-    page.family("rv_up", "Whether the module answered.", up);
+    let up = Some(node.is_some().into());
+    page.single("rv_up", "Whether the module answered.", up);
     if let Some(node) = node {
         page.families(NODE, &[(String::new(), node)]);
+        page.faults(node);
+        page.addresses(ports);
         page.jobs(node);
+        page.pinned(node);
         page.peers(node);
         page.ranks(node);
         page.gpu_caches(node);
@@ -102,22 +120,9 @@ fn render(node: Option<&Node>) -> String {
     page.0
 }
 
-/// Formats `name = value` pairs. The values are printable, so they hold no line break.
-macro_rules! labels {
-    ($($name:ident = $value:expr),+) => {
-        [$(format!(
-            concat!(stringify!($name), "=\"{}\""),
-            $value.to_string().replace('\\', r"\\").replace('"', "\\\"")
-        )),+].join(",")
-    };
-}
-
 fn or_empty(value: Option<impl ToString>) -> String {
     value.map(|value| value.to_string()).unwrap_or_default()
 }
-
-#[derive(Default)]
-struct Page(String);
 
 impl Page {
     fn jobs(&mut self, node: &Node) {
@@ -157,6 +162,12 @@ impl Page {
         });
         self.family("rv_peer_lanes", "Lanes to the peer, by health.", lanes);
         self.families(PEER, &peers);
+        let times = peers.iter().map(|(labels, peer)| {
+            let time = peer.write_time;
+            (labels, time.total_seconds, time.timed_writes)
+        });
+        let help = "From post to completion, for a sample of the writes to the peer.";
+        self.summary("rv_peer_write_seconds", help, times);
     }
 
     fn ranks(&mut self, node: &Node) {
@@ -181,24 +192,122 @@ impl Page {
         self.families(GPU, &caches.collect::<Vec<_>>());
     }
 
-    fn families<T>(&mut self, families: &[Family<T>], subjects: &[(String, &T)]) {
-        for (name, help, read) in families {
-            let samples = subjects
-                .iter()
-                .map(|(labels, it)| (labels.clone(), read(it)));
-            self.family(name, help, samples);
+    fn faults(&mut self, node: &Node) {
+        let (mut causes, mut peers) = (Vec::new(), Vec::new());
+        for counts in &node.faults {
+            match &counts.peer {
+                None => causes.push((labels!(cause = counts.cause), counts)),
+                Some(peer) => peers.push((labels!(peer = peer, cause = counts.cause), counts)),
+            }
         }
+        self.families(FAULTS, &causes);
+        self.families(PEER_FAULTS, &peers);
+        let times = |read: fn(&FaultCounts) -> Option<UnixTime>| {
+            let peers = peers.iter();
+            peers.filter_map(move |(labels, counts)| Some((labels.clone(), read(counts)?.0)))
+        };
+        self.family(
+            "rv_peer_last_failure_timestamp_seconds",
+            "When a lane to the peer last failed for good.",
+            times(|counts| counts.last_failure_time),
+        );
+        self.family(
+            "rv_peer_last_recovery_timestamp_seconds",
+            "When a lane to the peer last recovered.",
+            times(|counts| counts.last_recovery_time),
+        );
+        let help = "Ranks that a signal has ended.";
+        self.single("rv_killed_ranks_total", help, node.killed_ranks);
     }
 
-    fn family(&mut self, name: &str, help: &str, samples: impl IntoIterator<Item = (String, u64)>) {
-        let counts = name.ends_with("_total");
-        let kind = if counts { "counter" } else { "gauge" };
-        let _ = writeln!(self.0, "# HELP {name} {help}\n# TYPE {name} {kind}");
-        for (labels, value) in samples {
-            let _ = match labels.as_str() {
-                "" => writeln!(self.0, "{name} {value}"),
-                _ => writeln!(self.0, "{name}{{{labels}}} {value}"),
-            };
+    /// Every way in which another node's label `peer` can name this one.
+    fn addresses(&mut self, ports: &[Port]) {
+        let addresses = ports.iter().flat_map(|port| {
+            let lid = port.lid.map(|lid| PeerAddress::Lid(lid.into()));
+            let addresses = lid.into_iter().chain([PeerAddress::Gid(port.gid)]);
+            addresses.map(|address| {
+                let labels = labels!(
+                    device = printable(port.device.as_bytes()),
+                    port = port.number,
+                    address = peer_address(address)
+                );
+                (labels, 1)
+            })
+        });
+        let help = "An address of this node, as its peers name it.";
+        self.family("rv_port_address_info", help, BTreeSet::from_iter(addresses));
+    }
+
+    fn pinned(&mut self, node: &Node) {
+        let (mut users, mut jobs) = (Vec::new(), Vec::new());
+        for user in &node.users {
+            let owner = labels!(user = user.user, uid = user.uid);
+            for job in &user.jobs {
+                let labels = labels!(
+                    device = job.device,
+                    rv_job = or_empty(job.id),
+                    slurm_job = or_empty(job.slurm_job)
+                );
+                jobs.push((format!("{labels},{owner}"), job.pinned_bytes));
+            }
+            users.push((owner, user.pinned_bytes));
         }
+        let help = "Host memory that the job's ranks pin.";
+        self.family("rv_job_pinned_bytes", help, jobs);
+        let help = "Host memory that the user's ranks pin.";
+        self.family("rv_user_pinned_bytes", help, users);
+        let help = "The most that one user may pin.";
+        self.single("rv_user_pinned_limit_bytes", help, node.user_limit_bytes);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::examples;
+
+    fn samples(page: &str, name: &str) -> Vec<String> {
+        let lines = page.lines().filter_map(|line| line.strip_prefix(name));
+        lines.map(String::from).collect()
+    }
+
+    #[test]
+    fn faults_times_and_totals_have_their_labels() {
+        let page = render(Some(&examples::node()), &[]);
+        let of = |name| samples(&page, name);
+        assert_eq!(
+            of("rv_fault_failures_total"),
+            [r#"{cause="unreachable"} 4"#]
+        );
+        let by_peer = r#"{peer="192.0.2.2",cause="unreachable"} 4"#;
+        assert_eq!(of("rv_peer_fault_failures_total"), [by_peer]);
+        assert_eq!(of("rv_peer_last_failure_timestamp_seconds").len(), 1);
+        assert!(of("rv_peer_last_recovery_timestamp_seconds").is_empty());
+        assert!(of("rv_peer_write_seconds_sum")[0].ends_with("} 0.016"));
+        assert!(of("rv_peer_write_seconds_count")[0].ends_with("} 4"));
+        let user_mode = r#"{device="rxe0",rv_job="",slurm_job="",user="70001",uid="70001"} 24576"#;
+        assert_eq!(of("rv_job_pinned_bytes")[0], user_mode);
+        let user = r#"{user="70001",uid="70001"} 28672"#;
+        assert_eq!(of("rv_user_pinned_bytes")[0], user);
+        assert!(of("rv_user_pinned_limit_bytes").is_empty());
+    }
+
+    #[test]
+    fn infiniband_has_two_names_and_none_is_repeated() {
+        let port = |gid_index| Port {
+            device: "ib0".into(),
+            number: 1,
+            gid_index,
+            gid: "fe80::1".parse().unwrap(),
+            lid: Some(0x1a),
+            mtu: rv::Mtu::Bytes2048,
+            interface: None,
+        };
+        let page = render(Some(&examples::node()), &[port(0), port(1)]);
+        let found = samples(&page, r#"rv_port_address_info{device="ib0",port="1","#);
+        assert_eq!(
+            found,
+            [r#"address="fe80::1"} 1"#, r#"address="lid 0x1a"} 1"#]
+        );
     }
 }

@@ -1,9 +1,23 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The node as every command shows it. These types are the JSON of `status`, which
+//! The node as every command shows it. These types are the JSON, which
 //! `docs/rvctl-json.md` describes. Every string in them is [`printable`].
 
-use crate::text::printable;
+#[cfg(test)]
+pub mod examples;
+mod holders;
+mod summary;
+mod trouble;
+
+pub use holders::{OpenFile, UserTotal};
+pub use summary::Summary;
+pub use trouble::{Fault, FaultCounts, Refusal};
+
+use crate::{
+    clock::{Clock, UnixTime},
+    slurm,
+    text::printable,
+};
 use nix::unistd::User;
 use rv::{
     counters::CacheCounters,
@@ -20,8 +34,13 @@ pub struct Node {
     pub monotonic_seconds: f64,
     pub recoveries: u64,
     pub failures: u64,
+    pub killed_ranks: Option<u64>,
+    pub faults: Vec<FaultCounts>,
     pub devices: Vec<Device>,
     pub gpu_caches: Vec<GpuCache>,
+    pub user_limit_bytes: Option<u64>,
+    pub users: Vec<UserTotal>,
+    pub open_files: Vec<OpenFile>,
 }
 
 #[derive(Serialize)]
@@ -36,6 +55,10 @@ pub struct Job {
     pub id: u64,
     pub uid: u32,
     pub user: String,
+    pub cgroup: Option<String>,
+    pub slurm_job: Option<u32>,
+    pub start_time: Option<UnixTime>,
+    pub pinned_bytes: u64,
     pub port: u32,
     pub address: String,
     pub lanes_per_peer: u32,
@@ -53,10 +76,12 @@ pub struct Rank {
     pub pid: Option<u32>,
     pub uid: u32,
     pub command: String,
+    pub slurm_job: Option<u32>,
     pub held_events: u32,
     pub lost_events: u64,
     pub traffic: Traffic,
     pub cache: Cache,
+    pub last_refusal: Option<Refusal>,
 }
 
 #[derive(Serialize)]
@@ -88,7 +113,16 @@ pub struct Cache {
 pub struct Peer {
     pub id: u64,
     pub address: String,
+    pub write_time: WriteTime,
     pub lanes: Vec<Lane>,
+}
+
+/// From post to completion, for a sample of the writes.
+#[derive(Clone, Copy, Default, Serialize)]
+pub struct WriteTime {
+    pub timed_writes: u64,
+    pub total_seconds: f64,
+    pub max_seconds: f64,
 }
 
 #[derive(Serialize)]
@@ -131,11 +165,14 @@ pub struct Traffic {
 
 impl Node {
     pub fn new(node: &snapshot::Node, abi: &str) -> Self {
-        let now = node.time;
+        let clock = Clock::new(node.time);
+        let user_mode_rank = |rank: &snapshot::Rank| {
+            Rank::new(rank, rank.pid.and_then(slurm::job_of_process), clock)
+        };
         let device = |device: &snapshot::Device| Device {
             name: name(&device.name),
-            jobs: device.jobs.iter().map(|job| Job::new(job, now)).collect(),
-            user_mode_ranks: device.user_mode_ranks.iter().map(Rank::new).collect(),
+            jobs: device.jobs.iter().map(|job| Job::new(job, clock)).collect(),
+            user_mode_ranks: device.user_mode_ranks.iter().map(user_mode_rank).collect(),
         };
         let mut devices: Vec<_> = node.devices.iter().map(device).collect();
         devices.sort_by(|a, b| a.name.cmp(&b.name));
@@ -144,16 +181,25 @@ impl Node {
         }
         let mut gpu_caches: Vec<_> = node.gpu_caches.iter().map(GpuCache::new).collect();
         gpu_caches.sort_by_key(|cache| cache.id);
-        Self {
+        let others = node.files.iter().filter(|file| !file.is_caller);
+        let faults = node.faults.iter().map(|it| FaultCounts::new(it, clock));
+        let mut node = Self {
             version: None,
             abi: abi.into(),
             all_users: node.all_users,
-            monotonic_seconds: now.as_secs_f64(),
+            monotonic_seconds: clock.now.as_secs_f64(),
             recoveries: node.recoveries,
             failures: node.failures,
+            killed_ranks: Some(node.killed_ranks),
+            faults: faults.collect(),
             devices,
             gpu_caches,
-        }
+            user_limit_bytes: node.user_limit_bytes,
+            users: Vec::new(),
+            open_files: others.map(|file| OpenFile::new(file, clock)).collect(),
+        };
+        node.users = holders::totals(&node);
+        node
     }
 
     pub fn jobs(&self) -> impl Iterator<Item = (&Device, &Job)> {
@@ -186,8 +232,12 @@ impl Node {
 }
 
 impl Job {
-    fn new(job: &snapshot::Job, now: Duration) -> Self {
-        let mut ranks: Vec<_> = job.ranks.iter().map(Rank::new).collect();
+    fn new(job: &snapshot::Job, clock: Clock) -> Self {
+        let summary = job.summary.as_ref();
+        let cgroup = summary.map(|summary| name(&summary.cgroup));
+        let slurm_job = cgroup.as_deref().and_then(slurm::job_of_cgroup);
+        let ranks = job.ranks.iter().map(|it| Rank::new(it, slurm_job, clock));
+        let mut ranks: Vec<_> = ranks.collect();
         ranks.sort_by_key(|rank| rank.index);
         let mut peers: Vec<_> = job.connections.iter().collect();
         peers.sort_by_key(|connection| connection.peer);
@@ -195,6 +245,10 @@ impl Job {
             id: job.id,
             uid: job.uid,
             user: user_name(job.uid),
+            cgroup,
+            slurm_job,
+            start_time: summary.map(|summary| clock.unix(summary.start)),
+            pinned_bytes: ranks.iter().map(|rank| rank.cache.bytes).sum(),
             port: job.port,
             address: address(job.gid),
             lanes_per_peer: job.lanes,
@@ -202,13 +256,13 @@ impl Job {
             reconnect_timeout_seconds: job.reconnect_timeout.as_secs(),
             heartbeat_milliseconds: job.heartbeat.as_millis(),
             ranks,
-            peers: peers.into_iter().map(|peer| Peer::new(peer, now)).collect(),
+            peers: peers.into_iter().map(|it| Peer::new(it, clock)).collect(),
         }
     }
 }
 
 impl Rank {
-    fn new(rank: &snapshot::Rank) -> Self {
+    fn new(rank: &snapshot::Rank, slurm_job: Option<u32>, clock: Clock) -> Self {
         let snapshot::Rank { cache, events, .. } = rank;
         Self {
             id: rank.id,
@@ -216,6 +270,7 @@ impl Rank {
             pid: rank.pid,
             uid: rank.uid,
             command: name(&rank.command),
+            slurm_job,
             held_events: rank.held_events,
             lost_events: rank.lost_events,
             traffic: Traffic {
@@ -226,6 +281,7 @@ impl Rank {
                 received_bytes: events.received.bytes,
             },
             cache: Cache::new(cache),
+            last_refusal: rank.last_refusal.map(|call| Refusal::new(call, clock)),
         }
     }
 }
@@ -263,15 +319,13 @@ impl Cache {
 }
 
 impl Peer {
-    fn new(connection: &snapshot::Connection, now: Duration) -> Self {
+    fn new(connection: &snapshot::Connection, clock: Clock) -> Self {
         let lanes = connection.lanes.iter().enumerate();
         Self {
             id: connection.id.into(),
-            address: match connection.peer {
-                PeerAddress::Lid(lid) => format!("lid {lid:#x}"),
-                PeerAddress::Gid(gid) => address(gid),
-            },
-            lanes: lanes.map(|(i, lane)| Lane::new(i, lane, now)).collect(),
+            address: peer_address(connection.peer),
+            write_time: WriteTime::new(&connection.lanes),
+            lanes: lanes.map(|(i, lane)| Lane::new(i, lane, clock)).collect(),
         }
     }
 
@@ -290,8 +344,27 @@ impl Peer {
     }
 }
 
+impl WriteTime {
+    fn new(lanes: &[snapshot::Lane]) -> Self {
+        let times = || lanes.iter().map(|lane| lane.write_times);
+        let total: Duration = times().map(|times| times.total).sum();
+        let max = times().map(|times| times.max).max();
+        Self {
+            timed_writes: times().map(|times| times.writes).sum(),
+            total_seconds: total.as_secs_f64(),
+            max_seconds: max.unwrap_or_default().as_secs_f64(),
+        }
+    }
+
+    /// Of the writes that were timed after `earlier`, if there were any.
+    pub fn mean_seconds_since(self, earlier: Self) -> Option<f64> {
+        let writes = self.timed_writes.saturating_sub(earlier.timed_writes);
+        (writes > 0).then(|| (self.total_seconds - earlier.total_seconds).max(0.0) / writes as f64)
+    }
+}
+
 impl Lane {
-    fn new(index: usize, lane: &snapshot::Lane, now: Duration) -> Self {
+    fn new(index: usize, lane: &snapshot::Lane, clock: Clock) -> Self {
         let counters = &lane.counters;
         let between = if counters.was_connected {
             Health::Recovering
@@ -331,7 +404,7 @@ impl Lane {
             },
             last_error: lane.last_error.as_ref().map(|error| LaneError {
                 message: name(&error.message),
-                age_seconds: now.saturating_sub(error.time).as_secs_f64(),
+                age_seconds: clock.age_seconds(error.time),
             }),
         }
     }
@@ -390,6 +463,13 @@ fn name(name: &OsStr) -> String {
 /// On RoCE, the IP address.
 pub fn address(gid: impl Into<Ipv6Addr>) -> String {
     gid.into().to_canonical().to_string()
+}
+
+pub fn peer_address(peer: PeerAddress) -> String {
+    match peer {
+        PeerAddress::Lid(lid) => format!("lid {lid:#x}"),
+        PeerAddress::Gid(gid) => address(gid),
+    }
 }
 
 /// The number, if it has no name. On a cluster a lookup may go to a server, so each is made once.

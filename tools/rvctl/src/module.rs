@@ -28,6 +28,18 @@ impl fmt::Display for Unavailable {
 
 impl std::error::Error for Unavailable {}
 
+/// The module reports its status, but is older than `history` and `watch`.
+#[derive(Debug)]
+pub struct NoHistory;
+
+impl fmt::Display for NoHistory {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("the loaded rv keeps no history; it is older than this rvctl")
+    }
+}
+
+impl std::error::Error for NoHistory {}
+
 /// Opens `/dev/rv`, whichever module provides it.
 pub fn open_any() -> Result<rv::Module, Unavailable> {
     rv::Module::open().map_err(|error| {
@@ -62,9 +74,17 @@ impl Module {
     }
 
     pub fn snapshot(&self) -> Result<Node> {
+        let node = Node::new(&self.module.snapshot()?, &self.abi);
+        let counts_kills = self.module.has(Capability::History);
         Ok(Node {
             version: loaded_version(),
-            ..Node::new(&self.module.snapshot()?, &self.abi)
+            killed_ranks: node.killed_ranks.filter(|_| counts_kills),
+            ..node
         })
+    }
+
+    pub fn with_history(self) -> Result<rv::Module, NoHistory> {
+        let has_history = self.module.has(Capability::History);
+        has_history.then_some(self.module).ok_or(NoHistory)
     }
 }

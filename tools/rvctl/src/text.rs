@@ -51,6 +51,10 @@ pub fn microseconds(time: f64) -> String {
     scaled(time * 1000.0, 1000.0, &[" ns", " µs", " ms", " s"])
 }
 
+pub fn seconds(time: f64) -> String {
+    microseconds(time * 1e6)
+}
+
 pub fn bit_rate(bytes_per_second: f64) -> String {
     let units = [" bit/s", " kbit/s", " Mbit/s", " Gbit/s"];
     scaled(bytes_per_second * 8.0, 1000.0, &units)

@@ -5,7 +5,11 @@
 mod sample;
 mod screen;
 
-use crate::{cli, module::Module};
+use crate::{
+    cli,
+    model::Node,
+    module::{Module, Unavailable},
+};
 use anyhow::{Context, Result, ensure};
 use ratatui::{
     DefaultTerminal,
@@ -27,7 +31,7 @@ use std::{
 const TICK: Duration = Duration::from_millis(250);
 
 pub fn run(options: &cli::Top) -> Result<()> {
-    let module = Module::open()?;
+    let first = read(options)?;
     ensure!(
         io::stdout().is_terminal(),
         "top needs a terminal; in scripts, use `rvctl status --json`"
@@ -37,19 +41,25 @@ pub fn run(options: &cli::Top) -> Result<()> {
         signal_hook::flag::register(signal, stop.clone())?;
     }
     let mut terminal = ratatui::try_init().context("cannot set up the terminal")?;
-    let result = watch(&mut terminal, &module, options.interval, &stop);
+    let result = watch(&mut terminal, first, options, &stop);
     ratatui::restore();
     result
 }
 
+/// Opens the module for each reading, so that it can be unloaded in between.
+fn read(options: &cli::Top) -> Result<Node> {
+    Ok(options.filter.narrow(Module::open()?.snapshot()?))
+}
+
 fn watch(
     terminal: &mut DefaultTerminal,
-    module: &Module,
-    interval: Duration,
+    first: Node,
+    options: &cli::Top,
     stop: &AtomicBool,
 ) -> Result<()> {
-    let mut node = module.snapshot()?;
-    let mut screen = Screen::new(Sample::between(&node, &node));
+    let interval = options.interval;
+    let mut screen = Screen::new(Sample::between(&first, &first));
+    let mut earlier = Some(first);
     let mut due = Instant::now() + interval.min(TICK);
     let mut changed = true;
     while !stop.load(Relaxed) {
@@ -64,8 +74,16 @@ fn watch(
             }
         }
         if Instant::now() >= due {
-            let earlier = std::mem::replace(&mut node, module.snapshot()?);
-            screen.show(Sample::between(&earlier, &node));
+            earlier = match read(options) {
+                Ok(node) => {
+                    screen.show(Sample::between(earlier.as_ref().unwrap_or(&node), &node));
+                    Some(node)
+                }
+                Err(error) => {
+                    screen.show(Sample::without_module(error.downcast::<Unavailable>()?));
+                    None
+                }
+            };
             due = Instant::now() + interval;
             changed = true;
         }

@@ -4,8 +4,9 @@
 
 use crate::{
     model::{Device, Health, Job, Node, Peer, Rank, Traffic},
+    module::Unavailable,
     table::Column,
-    text::{age, bytes, count, or_dash, percent, plural},
+    text::{age, bytes, count, or_dash, percent, plural, seconds},
 };
 use std::collections::HashMap;
 
@@ -27,6 +28,7 @@ const PEER_COLUMNS: &[Column] = &[
     Column::text("LANES"),
     Column::number("SEND/s"),
     Column::number("RECV/s"),
+    Column::number("WRITE"),
     Column::number("RECOV"),
     Column::text("FEATURES").optional(),
     Column::number("WRITES/s").optional(),
@@ -79,13 +81,22 @@ impl Sample {
         let ranks = node
             .ranks()
             .map(|(_, job, rank)| rates.rank_row(node, job, rank));
+        let summary = [rates.node_summary(node), lane_summary(node)];
+        Self::new(summary, [jobs.collect(), peers.collect(), ranks.collect()])
+    }
+
+    pub fn without_module(why: Unavailable) -> Self {
+        Self::new([why.to_string(), String::new()], Default::default())
+    }
+
+    fn new(summary: [String; 2], [jobs, peers, ranks]: [Vec<Row>; 3]) -> Self {
         let tables = [
-            ("Jobs", JOB_COLUMNS, jobs.collect()),
-            ("Peers", PEER_COLUMNS, peers.collect()),
-            ("Ranks", RANK_COLUMNS, ranks.collect()),
+            ("Jobs", JOB_COLUMNS, jobs),
+            ("Peers", PEER_COLUMNS, peers),
+            ("Ranks", RANK_COLUMNS, ranks),
         ];
         Self {
-            summary: [rates.node_summary(node), lane_summary(node)],
+            summary,
             tables: tables.map(|(name, columns, rows)| Table {
                 name,
                 columns,
@@ -145,7 +156,7 @@ impl Rates<'_> {
             job.peers.len().to_string(),
             bytes(rate.sent_bytes),
             bytes(rate.received_bytes),
-            bytes(job.ranks.iter().map(|rank| rank.cache.bytes).sum()),
+            bytes(job.pinned_bytes),
             job.address.clone(),
         ];
         let health = job.peers.iter().map(worst_lane).max();
@@ -157,12 +168,17 @@ impl Rates<'_> {
         let errors = peer.lanes.iter().flat_map(|lane| &lane.last_error);
         let error = errors.min_by(|a, b| a.age_seconds.total_cmp(&b.age_seconds));
         let features = peer.lanes.iter().map(|lane| lane.features.join(","));
+        let before = self.peers.get(&(job.id, peer.id)).map(|it| it.write_time);
+        let write_time = peer
+            .write_time
+            .mean_seconds_since(before.unwrap_or_default());
         let cells = vec![
             job.id.to_string(),
             peer.address.clone(),
             peer.lanes.iter().map(|lane| mark(lane.health)).collect(),
             bytes(rate.sent_bytes),
             bytes(rate.received_bytes),
+            or_dash(write_time.map(seconds)),
             peer.recoveries().to_string(),
             or_dash(features.max().filter(|list| !list.is_empty())),
             count(rate.sent_writes + rate.received_writes),
@@ -234,5 +250,22 @@ fn mark(health: Health) -> char {
         Health::Recovering => '~',
         Health::Failed => 'X',
         Health::Closed => '_',
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::examples;
+
+    #[test]
+    fn the_write_time_is_that_since_the_last_reading() {
+        let (earlier, mut node) = (examples::node(), examples::node());
+        let time = &mut node.devices[0].jobs[1].peers[0].write_time;
+        time.timed_writes += 2;
+        time.total_seconds += 1.0;
+        let [_, peers, _] = Sample::between(&earlier, &node).tables;
+        let times = peers.rows.iter().map(|row| row.cells[5].as_str());
+        assert_eq!(Vec::from_iter(times), ["-", "500 ms"]);
     }
 }
