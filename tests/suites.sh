@@ -13,7 +13,7 @@ TEST_SUITES=(rustfmt shellcheck alerts clippy oldest-kernel no-user-mr host crat
 # shellcheck disable=SC2034 # scripts/soak reads it.
 SOAK_SUITES=(
 	models campaigns slow-debug two-node-debug campaigns-debug fuzz-debug
-	psm3-modes psm3-jobs psm3-faults psm3-gpu no-kernel-mode-debug mpi
+	psm3-modes psm3-jobs psm3-faults psm3-gpu no-kernel-mode-debug mpi rvctl
 	profiles-debug profile-campaigns-debug profile-psm3-debug breakages-debug
 	older-kernel interim-kernels newest-rustc packages rpm in-tree clone vm
 )
@@ -176,6 +176,10 @@ soak_psm3_gpu() {
 
 soak_mpi() {
 	real_clients mpi netpipe hpcc netpipe-outage
+}
+
+soak_rvctl() {
+	ktap scripts/vm --nodes 2 -- tests/rvctl/run lossy-link
 }
 
 soak_older_kernel() {

@@ -2,7 +2,7 @@
 
 //! The link between the guests, and its faults.
 
-use crate::shell::{HOSTS, Undo, on, run};
+use crate::shell::{HOSTS, Undo, on, on_both, run};
 
 /// Frames are jumbo, since emulated CPUs pay by the packet.
 const MTU: u32 = 9000;
@@ -70,6 +70,21 @@ pub(crate) fn lose_packets(percent: u64, seed: u64) -> Undo {
         let seed = seed.wrapping_mul(2).wrapping_add(node);
         on(host, &format!("{CHANGE} {percent}% seed {seed}"));
     }
+    undo
+}
+
+/// The part of [`prepare`] that [`drop_roce`] needs. Nothing may be sending.
+pub(crate) fn prepare_filters() {
+    on_both("tc qdisc replace dev eth0 ingress");
+}
+
+/// Has both guests drop the RoCE packets that reach them. ARP and TCP still get through.
+pub(crate) fn drop_roce() -> Undo {
+    let undo = Undo(&HOSTS, "tc filter delete dev eth0 ingress pref 1".into());
+    on_both(
+        "tc filter add dev eth0 ingress pref 1 protocol ip \
+         u32 match ip protocol 17 0xff match ip dport 4791 0xffff action drop",
+    );
     undo
 }
 

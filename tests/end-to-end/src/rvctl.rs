@@ -3,11 +3,14 @@
 //! rvctl, as an operator would use it.
 
 mod doctor;
+mod history;
+mod holders;
 mod json;
 mod monitoring;
 mod node;
 mod node_check;
 mod probes;
+mod programs;
 mod trial;
 mod upgrade;
 
@@ -20,6 +23,13 @@ use crate::shell::{Output, run, try_run};
 pub const CASES: &[&str] = &[
     "command-line",
     "idle",
+    "older-module",
+    "top-reload",
+    "totals",
+    "killed-rank",
+    "lost-notices",
+    "cut-off",
+    "recovery",
     "status",
     "visibility",
     "metrics",
@@ -47,6 +57,14 @@ pub fn run_case(node: &mut Node, words: &[&str]) {
     match *words {
         ["command-line"] => command_line(node),
         ["idle"] => monitoring::idle(node),
+        ["older-module"] => older_module(),
+        ["top-reload"] => holders::top_across_a_reload(node),
+        ["totals"] => holders::totals(node),
+        ["killed-rank"] => history::killed_rank(node),
+        ["cut-off"] => history::cut_off(node),
+        ["recovery"] => history::recovery(node),
+        ["lost-notices"] => history::lost_notices(node),
+        ["lossy-link"] => history::lossy_link(node),
         ["status"] => monitoring::status(node),
         ["visibility"] => monitoring::visibility(node),
         ["metrics"] => monitoring::metrics(node),
@@ -78,6 +96,16 @@ fn expect(status: i32, pattern: &str, command: &str) -> Output {
     let output = try_run(command).exits(status);
     output.prints(pattern);
     output
+}
+
+fn older_module() {
+    /// Takes the bits after `RV_CAP_STATUS` out of the answer to CAPABILITY.
+    const OLDER: &str = "strace -o /dev/null -P /dev/rv -e trace=ioctl \
+                         -e inject=ioctl:poke_exit=@arg3=0100060000000000030000000f000000";
+    expect(3, "keeps no history", &format!("{OLDER} rvctl history"));
+    expect(3, "keeps no history", &format!("{OLDER} rvctl watch"));
+    let status = format!("{OLDER} rvctl status --check --json");
+    expect(0, r#""killed_ranks": null"#, &status);
 }
 
 fn command_line(node: &Node) {

@@ -3,7 +3,7 @@
 //! `rv-many-ranks RANKS FROM TO`: a job of many processes on one local address, which write to a single
 //! rank on another until the first process is killed. It prints "ready" once all are attached, and
 //! one lane has been broken and has recovered. The first rank has broken it with a write from GPU
-//! memory, which is a udmabuf.
+//! memory, which is a udmabuf. It has also been refused a registration.
 
 use nix::{
     sys::{prctl, signal::Signal},
@@ -41,6 +41,10 @@ fn main() -> Result<()> {
     let target = Buffer::new(SIZE)?;
     let exposed = receiver.expose(&target)?;
     break_a_lane(&first, &outbound, exposed.remote())?;
+
+    if first.register(&Buffer::new(4_000_000)?).is_ok() {
+        return Err("a registration above the limit was not refused".into());
+    }
 
     let mut awaited = 0;
     for _ in 1..ranks.parse()? {

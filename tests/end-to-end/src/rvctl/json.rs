@@ -9,17 +9,30 @@ use std::collections::BTreeSet;
 /// Parses the output. The section of `docs/rvctl-json.md` must name exactly its members.
 #[track_caller]
 pub fn documented(section: &str, output: Output) -> Value {
-    output.prints(r#""schema": 1"#);
-    let value = serde_json::from_str(&output.text).expect(&output.text);
+    documented_line(section, &output.text, &[])
+}
+
+/// The same, but the contents of the members in `elsewhere` are for another section.
+#[track_caller]
+pub fn documented_line(section: &str, text: &str, elsewhere: &[&str]) -> Value {
+    let value = parse(text);
+    assert_eq!(value["schema"], 1);
+    let mut outline = value.clone();
+    elsewhere.iter().for_each(|name| drop(outline[name].take()));
     let page = read("docs/rvctl-json.md");
     let mut names = documented_names(&page, section);
     names.insert("schema");
     assert_eq!(
-        member_names(&value),
+        member_names(&outline),
         names,
         "the output and the documentation differ"
     );
     value
+}
+
+#[track_caller]
+pub fn parse(text: &str) -> Value {
+    serde_json::from_str(text).expect(text)
 }
 
 /// At any depth.

@@ -21,11 +21,11 @@ fn rename_device() -> Undo {
 
 /// Whether there is no byte that a terminal would act on.
 fn is_plain(text: &str) -> bool {
-    text.bytes().all(|byte| matches!(byte, b'\n' | b' '..=b'~'))
+    text.chars().all(|it| matches!(it, '\n' | ' '..='~' | 'µ'))
 }
 
 #[track_caller]
-fn shows_as_text(output: &Output, names: [&str; 2]) {
+pub fn shows_as_text<const N: usize>(output: &Output, names: [&str; N]) {
     for name in names {
         output.require(output.text.contains(name), &format!("no '{name}'"));
     }
@@ -43,6 +43,15 @@ fn repeated_series(metrics: &str) -> Option<&str> {
     let mut series = samples.map(|line| line.rsplit_once(' ').map_or(line, |(name, _)| name));
     let mut seen = HashSet::new();
     series.find(|name| !seen.insert(*name))
+}
+
+/// The metrics, once `promtool` has accepted them.
+#[track_caller]
+pub fn checked_metrics() -> Output {
+    let page = run(r#"page=$(rvctl metrics) && printf '%s\n' "$page" &&
+        printf '%s\n' "$page" | promtool check metrics"#);
+    assert_eq!(repeated_series(&page.text), None);
+    page
 }
 
 pub fn idle(node: &mut Node) {
@@ -76,6 +85,7 @@ pub fn status(node: &mut Node) {
     for rank in &items(ranks)[1..] {
         assert!(number(&rank["cache"]["bytes"]) > 0.0, "{rank}");
     }
+    assert_eq!(ranks[0]["last_refusal"]["cause"], "mr_size");
     assert_eq!(each(lanes, "health"), json!(["up", "up", "up", "up"]));
     assert_eq!(each(lanes, "recoveries"), json!([1, 0, 0, 0]));
 
@@ -111,6 +121,7 @@ pub fn metrics(node: &mut Node) {
         .prints(r#"^rv_job_ranks\{.*address="192.0.2.1"\} 128$"#)
         .prints(r#"^rv_peer_lanes\{.*peer="192.0.2.101".*health="up"\} 4$"#)
         .prints(r#"^rv_gpu_cache_bytes\{pid="[0-9]+",.*\} 4096$"#)
+        .prints(r#"^rv_peer_write_seconds_count\{.*peer="192.0.2.101".*\} [1-9]"#)
         .prints(r#"^rv_peer_failed_writes_total\{.*peer="192.0.2.101".*\} 1$"#);
     shows_as_text(
         &file,
@@ -128,27 +139,30 @@ pub fn metrics(node: &mut Node) {
 }
 
 #[track_caller]
-fn await_screen(pattern: &str) -> Output {
-    eventually("tmux capture-pane -p", |screen| screen.count(pattern) > 0)
+pub fn await_screen(server: &str, pattern: &str) -> Output {
+    let command = format!("tmux -L {server} capture-pane -p");
+    eventually(&command, |screen| screen.count(pattern) > 0)
 }
 
 pub fn top(node: &mut Node) {
     node.need_job();
+    let await_screen = |pattern| await_screen("default", pattern);
     run(r#"tmux -f /dev/null new-session -d -x 80 -y 24 '
         before=$(stty -g); rvctl top; echo "status $?"
         [ $(stty -g) = $before ] && echo restored; exec cat' >/dev/null 2>&1"#);
     let _terminal = Undo(&["n1"], "tmux kill-server".into());
-    await_screen(r#"^ +[0-9]+ +1 +[0-9]+ +[0-9.]+K +0B .* a\\x1b\[2J\\x0a""#)
+    await_screen(r#"^ *[0-9]+ +1 +[0-9]+ +[0-9.]+K +0B .* a\\x1b\[2J\\x0a""#)
         .prints("Ranks: 1-[0-9]+ of 129")
         .prints("192.0.2.101 +#### +[0-9.]+K");
+    await_screen("192.0.2.101 +#### +[0-9.]+K +0B +[0-9.]+ [µm]?s +1 ");
     run("tmux send-keys s End");
     await_screen("Ranks: [0-9]+-129 of 129");
-    await_screen("^ +[0-9]+ +127 ");
+    await_screen("^ *[0-9]+ +127 ");
     run("tmux resize-window -x 132 -y 50");
     await_screen("FEATURES +WRITES/s");
     run("tmux send-keys Home");
     await_screen("MISSES/s +GPU");
-    await_screen(r"^ +[0-9]+ +0 +[0-9]+ .* 4.0K  a\\x1b");
+    await_screen(r"^ *[0-9]+ +0 +[0-9]+ .* 4.0K  a\\x1b");
     run("tmux send-keys q");
     await_screen("^restored").prints("^status 0");
 }

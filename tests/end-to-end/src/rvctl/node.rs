@@ -5,9 +5,9 @@
 use crate::shell::{Output, eventually, new_directory, run, start_on};
 use std::{
     ffi::OsStr,
-    fs::File,
+    fs::{self, File},
     os::unix::{ffi::OsStrExt, fs::symlink},
-    path::Path,
+    path::{Path, PathBuf},
     process::{Child, Command},
 };
 
@@ -34,15 +34,23 @@ impl Default for Node {
 }
 
 impl Node {
+    /// A path that runs `program` under the name that shows as [`COMMAND_SHOWN`].
+    pub fn hostile_link(&self, program: &str) -> PathBuf {
+        let directory = Path::new(&self.directory).join(program);
+        let link = directory.join(OsStr::from_bytes(COMMAND_NAME));
+        if !link.exists() {
+            fs::create_dir(directory).unwrap();
+            symlink(run(&format!("command -v {program}")).text.trim_end(), &link).unwrap();
+        }
+        link
+    }
+
     /// Has 128 ranks on 192.0.2.1 write to one on 192.0.2.101. Gives the first one's PID.
     pub fn need_job(&mut self) -> u32 {
         if let Some(job) = &self.job {
             return job.id();
         }
-        let program = Path::new(&self.directory).join(OsStr::from_bytes(COMMAND_NAME));
-        if !program.exists() {
-            symlink(run("command -v rv-many-ranks").text.trim_end(), &program).unwrap();
-        }
+        let program = self.hostile_link("rv-many-ranks");
         run("chmod a+r /dev/udmabuf");
         let path = format!("{}/job.log", self.directory);
         let log = File::create(&path).unwrap();
