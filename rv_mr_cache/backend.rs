@@ -14,7 +14,7 @@ use crate::abstractions::{
         address::Address,
         device::Device,
         dma_buf_mr::DmaBufPages,
-        mr::{Access, MappedPages},
+        mr::{Access, MappedPages, PageRegion},
     },
     rv::uapi::{IBV_ACCESS_IS_GPU_ADDR, IBV_ACCESS_KERNEL},
     shared::Shared,
@@ -176,19 +176,34 @@ impl Backend {
         reclaimer: Reclaimer<'_>,
     ) -> ExtResult<Shared<Mr>> {
         let charge = reclaimer.charge_object(&self.device)?;
-        let (local_key, remote_key, kind) = match request {
-            #[cfg(CONFIG_INFINIBAND_RV_USER_MR)]
-            _ if request.is_user_mr() => self.register_in_user_pd(pages, request, reclaimer)?,
-            _ => self.register_in_pool(pages, request, reclaimer)?,
-        };
-        Ok(Shared::new(Mr {
-            local_key,
-            remote_key,
+        #[cfg(CONFIG_INFINIBAND_RV_USER_MR)]
+        if request.is_user_mr() {
+            let (local_key, remote_key, kind) =
+                self.register_in_user_pd(pages, request, reclaimer)?;
+            return Ok(Shared::new(Mr {
+                local_key,
+                remote_key,
+                allocation: 0,
+                kind,
+                _charge: Some(charge),
+                _pinned: Some(pinned.confirm()),
+            })?);
+        }
+        let pool = self.pool()?;
+        let region = self.register_in_pool(pool, pages, request, reclaimer)?;
+        // In place, since copying it about would show in the cost of a miss.
+        Ok(Shared::pin_init(init!(Mr {
+            local_key: region.local_key(),
+            remote_key: region.remote_key(),
             allocation: 0,
-            kind,
+            kind: Kind::Kernel {
+                region,
+                pool: pool.clone(),
+                most_pooled_pages: self.most_pooled_pages,
+            },
             _charge: Some(charge),
             _pinned: Some(pinned.confirm()),
-        })?)
+        }))?)
     }
 
     /// Gives pages of an allocation their keys.
@@ -240,12 +255,12 @@ impl Backend {
 
     fn register_in_pool(
         &self,
+        pool: &Pool,
         pages: PinnedPages,
         request: &MrParams,
         reclaimer: Reclaimer<'_>,
-    ) -> ExtResult<(u32, u32, Kind)> {
-        let (pool, count) = (self.pool()?, pages.ids().len());
-        let count = count.try_into().map_err(Error::from)?;
+    ) -> ExtResult<PageRegion> {
+        let count = pages.ids().len().try_into().map_err(Error::from)?;
         // No lane takes atomics, and mlx5 may refuse the right with a warning.
         let access = request.verbs_access()?.without_atomics();
         let register = || {
@@ -256,14 +271,7 @@ impl Backend {
             })?;
             Ok(pool.register(mr, pages)?)
         };
-        let region = register().map_err(registration_error)?;
-        let (local_key, remote_key) = (region.local_key(), region.remote_key());
-        let kind = Kind::Kernel {
-            region,
-            pool: pool.clone(),
-            most_pooled_pages: self.most_pooled_pages,
-        };
-        Ok((local_key, remote_key, kind))
+        register().map_err(registration_error)
     }
 
     /// The driver pins the range again. It takes no page fault unless `pages` have been replaced.

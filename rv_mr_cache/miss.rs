@@ -34,11 +34,18 @@ use kernel::{
 /// driver is left to do that.
 const PIN_ATTEMPTS: u32 = 8;
 
-/// The misses of a file that are under way, each with its range and access.
+#[derive(Default)]
+struct UnderWay {
+    /// Each with its range and access.
+    misses: KVec<(Interval, u32)>,
+    is_awaited: bool,
+}
+
+/// The misses of a file that are under way.
 #[pin_data]
 pub(super) struct Misses {
     #[pin]
-    all: Mutex<KVec<(Interval, u32)>>,
+    all: Mutex<UnderWay>,
     #[pin]
     ended: CondVar,
 }
@@ -46,7 +53,7 @@ pub(super) struct Misses {
 impl Misses {
     pub(super) fn new() -> impl PinInit<Self> {
         pin_init!(Self {
-            all <- new_mutex!(KVec::new()),
+            all <- new_mutex!(UnderWay::default()),
             ended <- new_condvar!(),
         })
     }
@@ -56,15 +63,19 @@ impl Misses {
         let own = (range, access);
         let serves = |other: &(Interval, u32)| other.0.contains(own.0) && other.1 == own.1;
         let mut all = self.all.lock();
-        while all.iter().any(serves) {
+        while all.misses.iter().any(serves) {
+            all.is_awaited = true;
             if self.ended.wait_interruptible(&mut all) {
                 return Err(ERESTARTNOINTR);
             }
         }
-        all.push(own, GFP_KERNEL_ACCOUNT)?;
+        all.misses.push(own, GFP_KERNEL_ACCOUNT)?;
         Ok(ScopeGuard::new(move || {
-            self.all.lock().retain(|other| *other != own);
-            self.ended.notify_all();
+            let all = &mut *self.all.lock();
+            all.misses.retain(|other| *other != own);
+            if core::mem::take(&mut all.is_awaited) {
+                self.ended.notify_all();
+            }
         }))
     }
 }
@@ -166,7 +177,8 @@ impl Cache {
     ) -> ExtResult<(PinnedPages, PinnedCharge, Option<Epoch>)> {
         let (account, len) = (self.account.as_ref().ok_or(EINVAL)?, request.range.len());
         let full = |excess| Refusal::Full(Limit::UserPinned(excess));
-        let charge = reclaimer.retry(|| Account::charge(account, len).map_err(full))?;
+        let charge = || Account::charge(account, len).map_err(full);
+        let charge = charge().or_else(|_| reclaimer.retry(charge))?;
         let (space, mut attempts) = (&self.state.space, 1);
         loop {
             let epoch = space.epoch();
