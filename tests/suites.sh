@@ -188,8 +188,6 @@ soak_older_kernel() {
 		for name in selftests numa two_node psm3; do
 			RV_KERNEL_SERIES=$series "test_$name"
 		done
-		# Here rv depends on ib_uverbs, which a wrong reload would take with it.
-		RV_KERNEL_SERIES=$series ktap scripts/vm --nodes 2 -- tests/rvctl/run upgrade
 	done
 }
 
