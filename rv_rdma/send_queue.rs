@@ -92,7 +92,7 @@ impl<T> SendQueue<T> {
     /// Whether some wait although the QP has none.
     #[inline]
     pub(crate) fn waits_for_grant(&self) -> bool {
-        self.waiting() != 0 && self.writes_on_qp == 0
+        self.waiting() != 0 && self.on_qp() == 0
     }
 
     #[inline]

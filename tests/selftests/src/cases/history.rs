@@ -282,10 +282,8 @@ fn shows_each_user_their_own(env: &Env) {
         assert!(node.recoveries != 0 && node.faults.iter().all(|it| it.peer.is_none()));
         let _outside = open();
         // SAFETY: It touches no memory.
-        assert_eq!(
-            unsafe { libc::unshare(libc::CLONE_NEWUSER | libc::CLONE_NEWNET) },
-            0
-        );
+        let result = unsafe { libc::unshare(libc::CLONE_NEWUSER | libc::CLONE_NEWNET) };
+        assert_eq!(result, 0);
         assert_eq!(owners(), []);
         assert_eq!(Module::open().unwrap().snapshot().unwrap().files.len(), 1);
     });

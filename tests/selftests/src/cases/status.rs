@@ -149,7 +149,7 @@ fn times_a_sample_of_writes(env: &Env) {
         },
     );
     let start = node().record.time_ns;
-    (0..15).for_each(|id| _ = client.send_checked(&server, id));
+    (0..21).for_each(|id| _ = client.send_checked(&server, id));
     let (lane, elapsed) = (lanes()[0], node().record.time_ns - start);
     assert_eq!(lane.timed_writes, 3);
     assert!((lane.write_time_ns / 3..lane.write_time_ns).contains(&lane.max_write_time_ns));

@@ -9,7 +9,7 @@ use rv::{
     Module,
     watch::{NoticeKind, Watcher},
 };
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 pub const TESTS: &[Test] = tests![
     a_file_watches_or_attaches,
@@ -84,7 +84,9 @@ fn wakes_a_sleeper(env: &Env) {
     let empty = file.watch(&mut buffer).unwrap();
     let is_readable = |limit| file.poll(Some(limit)).unwrap() == nix::poll::PollFlags::POLLIN;
     assert!(!is_readable(Duration::ZERO));
+    let start = Instant::now();
     assert!(wake(|| is_readable(PATIENCE), || drop(attach(env))));
+    assert!(start.elapsed() < PATIENCE, "only the timeout woke it");
     assert!(file.watch(&mut buffer).unwrap() > empty);
     assert!(!is_readable(Duration::ZERO));
 }
@@ -111,10 +113,8 @@ fn a_bad_buffer_loses_nothing(env: &Env) {
         flags: 0,
     };
     // SAFETY: Nothing is at that address.
-    assert_errno!(
-        unsafe { file.ioctl(RV_IOCTL_WATCH, (&raw mut params).cast()) },
-        EFAULT
-    );
+    let result = unsafe { file.ioctl(RV_IOCTL_WATCH, (&raw mut params).cast()) };
+    assert_errno!(result, EFAULT);
     let each = size_of::<rv_status_notice>() + size_of::<rv_status_summary>();
     let counts = [(); 3].map(|()| (file.watch(&mut buffer).unwrap() - empty) / each);
     assert_eq!(counts, [3, 1, 0]);
