@@ -10,7 +10,7 @@ use kernel::{prelude::*, rbtree::RBTree, sync::Arc};
 const JOBS_PER_CLASS: usize = 16;
 /// The most in all, which it takes hundreds of users to reach.
 const MOST_JOBS: usize = 1 << 14;
-/// A job that has moved fewer bytes was probably a check of the node.
+/// A job that has moved fewer bytes was probably a check of the node. `rvctl doctor` moves 48 KiB.
 const LITTLE_TRAFFIC: u64 = 64 << 10;
 
 /// Jobs push out only their like, so that last night's failure outlasts the morning's checks.
