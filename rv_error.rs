@@ -118,6 +118,18 @@ pub(crate) fn check_equal(
     }
 }
 
+/// Pairs the named members of `$value` and `$wanted` for [`check_equal`]. `$what` names the latter.
+macro_rules! members {
+    ($value:expr, $wanted:expr, $what:literal: $($name:ident)*) => {
+        [$((
+            concat!(stringify!($name), " differs from ", $what),
+            u64::from($value.$name),
+            u64::from($wanted.$name),
+        )),*]
+    };
+}
+pub(crate) use members;
+
 /// For what comes from the kernel or a driver, and means the same wherever it does.
 impl From<Error> for ExtError {
     #[cold]

@@ -8,7 +8,7 @@ use super::{
 };
 use crate::{
     abstractions::rdma::address::{rtnl_is_locked, Address, Link},
-    rv_error::{check_equal, ExtResult, Obstacle},
+    rv_error::{check_equal, members, ExtResult, Obstacle},
     rv_history::JobRecord,
     rv_params,
     rv_quota::UserQuota,
@@ -39,17 +39,8 @@ pub(crate) struct Settings {
 impl Settings {
     /// `EBUSY` unless they are those of the `job`.
     pub(crate) fn check_same(&self, job: &Self) -> ExtResult {
-        macro_rules! members {
-            ($($name:ident)*) => {
-                [$((
-                    concat!(stringify!($name), " differs from that of the job's other ranks"),
-                    u64::from(self.$name),
-                    u64::from(job.$name),
-                )),*]
-            };
-        }
-        let members =
-            members!(num_conn index_bits service_id q_depth reconnect_timeout hb_interval);
+        let members = members!(self, job, "that of the job's other ranks":
+            num_conn index_bits service_id q_depth reconnect_timeout hb_interval);
         check_equal(Obstacle::Mismatch, EBUSY, &members)
     }
 

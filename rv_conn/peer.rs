@@ -5,7 +5,7 @@
 use super::{wire::Role, Endpoint};
 use crate::{
     abstractions::rdma::{address::Gid, path::Path},
-    rv_error::{check_equal, ExtError, ExtResult, Obstacle},
+    rv_error::{check_equal, members, ExtError, ExtResult, Obstacle},
 };
 use kernel::{fmt, prelude::*};
 
@@ -50,17 +50,6 @@ pub(crate) struct Peer {
     pub(crate) global: Option<GlobalRoute>,
     pub(crate) lid: u16,
     pub(crate) service_level: u8,
-}
-
-/// Pairs members of `$value` and `$wanted` for [`check_equal`].
-macro_rules! members {
-    ($value:expr, $wanted:expr, $what:literal: $($name:ident)*) => {
-        [$((
-            concat!(stringify!($name), " differs from ", $what),
-            u64::from($value.$name),
-            u64::from($wanted.$name),
-        )),*]
-    };
 }
 
 impl Peer {
