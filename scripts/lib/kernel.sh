@@ -106,6 +106,8 @@ check_config() {
 small_config() {
 	sed '/^# Checks/,$d; /IOMMU/d' "$CHECKOUT/scripts/debug-kernel.config" |
 		without_comments - "$CHECKOUT/scripts/small-kernel.config"
+	# What older series call SYSCTL. Newer ones drop it, so it cannot be among the options that are checked.
+	echo CONFIG_PROC_SYSCTL=y
 }
 
 # prepare_small_kernel DIR [MAKE ARGUMENT...]

@@ -127,9 +127,10 @@ fn user_mr_carries_data(env: &Env) {
     }
     let Pair { server, client } = &gpu_pair(&env.ports, &env.new_job());
     let allocation = Allocation::udmabuf(End::BUFFER_PAGES);
-    let mr = reg_mem(&client.file, allocation.user_mr(&fabric.pd)).unwrap();
-    let write = client.write_params(client.conn, &mr, server.inbox(), 0);
-    assert_errno!(client.file.post(write), EINVAL);
+    // The PD is on the server's device, which on InfiniBand is not the client's.
+    let mr = reg_mem(&server.file, allocation.user_mr(&fabric.pd)).unwrap();
+    let write = server.write_params(server.conn, &mr, client.inbox(), 0);
+    assert_errno!(server.file.post(write), EINVAL);
 }
 
 fn user_pd_is_free_after_close(env: &Env) {

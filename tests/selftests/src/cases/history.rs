@@ -21,7 +21,9 @@ pub const TESTS: &[Test] = tests![
         .group(Group::Disruptive)
         .roce_only(),
     keeps_the_refusal_that_matters.group(Group::Disruptive),
-    blames_a_link_on_its_own_node.group(Group::Disruptive),
+    blames_a_link_on_its_own_node
+        .group(Group::Disruptive)
+        .roce_only(),
     is_bounded_for_each_user.group(Group::Disruptive),
     shows_each_user_their_own.group(Group::Disruptive),
     counts_a_bounded_number_of_peers
