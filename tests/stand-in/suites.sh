@@ -24,6 +24,8 @@ soak_profiles_debug() {
 		[[ $profile != mlx5 ]] || selection+=(--exclude user_dead_keys.after_the_mr_is_reused)
 		# It needs more MRs than the device has.
 		[[ $profile != awkward ]] || selection+=(--exclude cache.spare_mrs_follow)
+		# They add a device on Ethernet, and this profile gives it InfiniBand.
+		[[ $profile != infiniband ]] || selection+=(--exclude queued_writes.)
 		selftests_on "$profile" --group basic,disruptive "${selection[@]}"
 		selftests_on "$profile" --group disruptive "${TEARDOWN[@]}"
 		check scripts/vm --nic "$profile" -- rvctl doctor --strict
