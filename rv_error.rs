@@ -98,9 +98,13 @@ impl ExtError {
         Self { errno, ..self }
     }
 
-    /// Whether a healthy job can get it.
+    /// Whether a healthy job can get it. PSM3 tries to register each message whole, however long,
+    /// and then falls back to its windows.
     pub(crate) fn is_routine(&self) -> bool {
-        self.obstacle == Obstacle::CacheInUse
+        matches!(
+            (self.obstacle, self.errno),
+            (Obstacle::MrSize | Obstacle::CacheInUse, _) | (Obstacle::CacheSize, ENOMEM)
+        )
     }
 }
 

@@ -928,7 +928,7 @@ struct rv_status_summary {
 	__u64 kill_time_ns;
 	struct rv_fault first_failure;	/* for good */
 	struct rv_fault last_fault;	/* the latest that a lane tried to recover from */
-	struct rv_refusal refusal;	/* of any attached rank; a busy cache's hides no other */
+	struct rv_refusal refusal;	/* of any attached rank; a routine one hides no other */
 };
 
 #define RV_NOTICE_STARTED	1

@@ -266,7 +266,9 @@ fn the_log_names_user_job_and_cause(env: &Env) {
             it.dev_name[..4].copy_from_slice(&b"a\nb\0".map(|it| it as _))
         });
         assert_errno!(file.attach(forged), ENODEV);
-        file.attach(valid).unwrap();
+        let most = file.attach(valid).unwrap().max_fmr_size;
+        // PSM3 asks for that in a healthy job.
+        assert_errno!(register(&file, PAGE, most + 1, WRITABLE), EINVAL);
         (0..3).for_each(|_| assert_errno!(register(&file, UNMAPPED, 1, WRITABLE), EFAULT));
     });
     let pid = user.pid;
