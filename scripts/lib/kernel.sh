@@ -73,6 +73,8 @@ download_source() {
 	rm linux_*
 	[[ -e source/drivers/infiniband/sw/rxe/rxe_ns.c ]] ||
 		patch --directory=source --strip=1 --input="$CHECKOUT/tests/stand-in/rxe-namespaces.patch"
+	! grep -q 'iova + length > ' source/drivers/infiniband/sw/rxe/rxe_mr.c ||
+		patch --directory=source --strip=1 --input="$CHECKOUT/tests/stand-in/rxe-wrapping-range.patch"
 	echo "$version" >version
 }
 
