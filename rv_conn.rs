@@ -20,7 +20,7 @@ pub(crate) use cause::Cause;
 pub(crate) use endpoint::{Endpoint, Settings};
 pub(crate) use events::State;
 pub(crate) use lane::LaneList;
-pub(crate) use peer::{GlobalRoute, Peer, PeerId, Port};
+pub(crate) use peer::{GlobalRoute, Peer, PeerId};
 pub(crate) use stats::LaneStats;
 pub(crate) use table::{ConnectionTable, TableEntry};
 pub(crate) use wire::{JobKey, Role};

@@ -189,7 +189,7 @@ impl Job {
             router,
         };
         let endpoint = Arc::new(endpoint, GFP_KERNEL_ACCOUNT)?;
-        let job = try_pin_init!(Self {
+        let job = pin_init!(Self {
             connections <- new_mutex!(Connections::default()),
             port <- new_mutex!(endpoint.address.is_usable().then_some((first_gid_index, link.lid))),
             first_gid_index,
@@ -199,7 +199,7 @@ impl Job {
             table: shared.table.clone(),
             _charges: charges,
         });
-        Ok(Arc::pin_init::<Error>(job, GFP_KERNEL_ACCOUNT)?)
+        Ok(Arc::pin_init(job, GFP_KERNEL_ACCOUNT)?)
     }
 
     /// The writes that a connection can have in flight. A lane's limit may allow fewer than asked.

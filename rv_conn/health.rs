@@ -2,9 +2,9 @@
 
 //! Tells a job's record what happens to its lanes. Watchers hear once for each connection.
 
-use super::{cause::Failure, lane::Context, Cause, Port};
+use super::{cause::Failure, lane::Context, Cause};
 use crate::{
-    abstractions::{rdma::address::Gid, rv::trace::c_text},
+    abstractions::rv::trace::c_text,
     rv_clock::now,
     rv_history::{Fault, FaultKind},
 };
@@ -46,13 +46,10 @@ impl Health {
 }
 
 fn fault(lane: &Context, kind: FaultKind, message: fmt::Arguments<'_>) -> Fault {
-    let key = match lane.peer.port {
-        Port::Gid(gid) => (gid, 0, kind),
-        Port::Lid(lid) => (Gid([0; 16]), lid, kind),
-    };
+    let (gid, lid) = lane.peer.port.gid_and_lid();
     Fault {
         time: now(),
-        key,
+        key: (gid, lid, kind),
         message: c_text(message),
     }
 }

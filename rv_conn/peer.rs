@@ -16,6 +16,16 @@ pub(crate) enum Port {
     Lid(u32),
 }
 
+impl Port {
+    /// Its GID and its LID, of which the one that it is not known by is zero.
+    pub(crate) fn gid_and_lid(self) -> (Gid, u32) {
+        match self {
+            Self::Gid(gid) => (gid, 0),
+            Self::Lid(lid) => (Gid([0; 16]), lid),
+        }
+    }
+}
+
 /// Two requests with equal IDs mean the same peer.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct PeerId {

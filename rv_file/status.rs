@@ -21,7 +21,7 @@ use crate::{
         shared::Shared,
     },
     rv_attachment::{Attachment, FileId},
-    rv_conn::{Connection, LaneStats, Port, State},
+    rv_conn::{Connection, LaneStats, State},
     rv_device::Adapter,
     rv_history::{FaultKind, View},
     rv_job::{self, Job},
@@ -100,10 +100,7 @@ impl Series {
     }
 
     fn add_connection(&mut self, connection: &Connection) -> Result {
-        let (rem_gid, rem_lid) = match connection.peer.id().port {
-            Port::Gid(gid) => (gid.0, 0),
-            Port::Lid(lid) => ([0; 16], lid),
-        };
+        let (Gid(rem_gid), rem_lid) = connection.peer.id().port.gid_and_lid();
         self.add(uapi::RV_STATUS_CONN, |record| rv_status_conn {
             record,
             id: connection.conn_handle,

@@ -177,8 +177,7 @@ impl Cache {
     ) -> ExtResult<(PinnedPages, PinnedCharge, Option<Epoch>)> {
         let (account, len) = (self.account.as_ref().ok_or(EINVAL)?, request.range.len());
         let full = |excess| Refusal::Full(Limit::UserPinned(excess));
-        let charge = || Account::charge(account, len).map_err(full);
-        let charge = charge().or_else(|_| reclaimer.retry(charge))?;
+        let charge = reclaimer.retry(|| Account::charge(account, len).map_err(full))?;
         let (space, mut attempts) = (&self.state.space, 1);
         loop {
             let epoch = space.epoch();
