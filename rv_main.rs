@@ -42,7 +42,7 @@ use abstractions::{
         client::{self, DeviceEvent},
         device::Device,
     },
-    shared::Runtime,
+    shared::{Runtime, Shared},
 };
 use kernel::prelude::*;
 use rv_conn::Cause;
@@ -78,24 +78,44 @@ impl kernel::Module for Rv {
     }
 }
 
+/// A device that files may attach to. Dropping takes it from them, and sleeps.
+pub(crate) struct OfferedDevice {
+    node: Node,
+    number: u64,
+    adapter: Actor<Adapter>,
+}
+
+impl Drop for OfferedDevice {
+    fn drop(&mut self) {
+        let files = self.node.remove_device(self.number);
+        self.adapter.device().begin_removal();
+        // First, so that no file has to wait for its writes.
+        self.adapter.resources.lanes.fail(Cause::DeviceRemoved);
+        files.for_each(|file| file.detach());
+    }
+}
+
 /// The `ib_client`.
 impl client::Client for Node {
-    type Data = (u64, Actor<Adapter>);
+    type Data = Shared<OfferedDevice>;
 
     fn add(&self, device: Device) -> Result<Self::Data> {
         let adapter = Adapter::new(device, &self.history)?;
-        Ok((self.add_device(&adapter)?, adapter))
+        Shared::new(OfferedDevice {
+            node: self.clone(),
+            number: self.add_device(&adapter)?,
+            adapter,
+        })
     }
 
-    fn event((_, adapter): &Self::Data, event: DeviceEvent) {
-        Adapter::notify(adapter, event);
+    fn event(device: &Self::Data, event: DeviceEvent) {
+        Adapter::notify(&device.adapter, event);
     }
 
-    fn remove(&self, (number, adapter): Self::Data) {
-        let files = self.remove_device(number);
-        adapter.device().begin_removal();
-        // First, so that no file has to wait for its writes.
-        adapter.resources.lanes.fail(Cause::DeviceRemoved);
-        files.for_each(|file| file.detach());
+    /// Leaves the work to the workqueue. User MRs hold uverbs files, and a file that this task
+    /// puts is released only when it returns to user mode. Before that uverbs waits for the file,
+    /// unless the driver has `disassociate_ucontext`.
+    fn remove(&self, device: Self::Data) {
+        drop(device);
     }
 }

@@ -42,6 +42,7 @@ pub const TESTS: &[Test] = tests![
     outlive_the_command_descriptor,
     exit_closes_in_either_order.group(Group::Disruptive),
     device_removal.group(Group::Disruptive),
+    device_removal_releases_the_command_file.group(Group::Disruptive),
     uverbs_is_loaded_first.group(Group::Disruptive),
 ];
 
@@ -403,6 +404,17 @@ fn device_removal(env: &Env) {
     remover.join();
     assert_eq!(pinned_bytes(), 0);
     footprint.assert_restored();
+}
+
+/// For some drivers uverbs waits until that has happened.
+fn device_removal_releases_the_command_file(env: &Env) {
+    env.require(RV_CAP_USER_MR);
+    let device = SpareDevice::add();
+    let Setup { file, pd, page } = Setup::on(&device.ports[0]);
+    reg_mem(&file, whole(&pd, &page)).unwrap();
+    drop(pd);
+    device.remove();
+    assert_eq!(pinned_bytes(), 0);
 }
 
 /// Otherwise uverbs would tear down PDs that have user MRs when their device is removed.
