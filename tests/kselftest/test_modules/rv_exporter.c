@@ -36,7 +36,7 @@ module_param_named(attachments, attachments.counter, int, 0400);
 module_param_named(pins, pins.counter, int, 0400);
 module_param_named(mappings, mappings.counter, int, 0400);
 module_param_named(peer2peer, peer2peer.counter, int, 0400);
-MODULE_PARM_DESC(attachments, "How many there are now; likewise pins and mappings");
+MODULE_PARM_DESC(attachments, "How many there are now; likewise pinned ones, and mappings");
 MODULE_PARM_DESC(peer2peer, "How many of the attachments allow peer-to-peer DMA");
 
 /* What changes is under the reservation lock. */
@@ -66,6 +66,15 @@ static void exporter_detach(struct dma_buf *dmabuf, struct dma_buf_attachment *a
 	atomic_sub(attach->peer2peer, &peer2peer);
 }
 
+/* Returns the attachment's earlier count. Some kernels add a pin of their own for each mapping. */
+static long count_pin(struct dma_buf_attachment *attach, int change)
+{
+	long count = (long)attach->priv;
+
+	attach->priv = (void *)(count + change);
+	return count;
+}
+
 static int exporter_pin(struct dma_buf_attachment *attach)
 {
 	struct buffer *buffer = attach->dmabuf->priv;
@@ -76,7 +85,8 @@ static int exporter_pin(struct dma_buf_attachment *attach)
 	/* As xe does when it moves a buffer to where it can be pinned. */
 	if (!buffer->pins++)
 		dma_buf_invalidate_mappings(attach->dmabuf);
-	atomic_inc(&pins);
+	if (!count_pin(attach, 1))
+		atomic_inc(&pins);
 	return 0;
 }
 
@@ -85,7 +95,8 @@ static void exporter_unpin(struct dma_buf_attachment *attach)
 	struct buffer *buffer = attach->dmabuf->priv;
 
 	WARN_ON(!buffer->pins--);
-	atomic_dec(&pins);
+	if (count_pin(attach, -1) == 1)
+		atomic_dec(&pins);
 }
 
 static struct sg_table *exporter_map(struct dma_buf_attachment *attach,
