@@ -88,7 +88,7 @@ need_guest_files() {
 	if [[ $GPU ]]; then need_level_zero; else need_libfabric; fi
 	need_initramfs
 	need_test_modules
-	[[ $1 != debug ]] || need_rxe
+	[[ $1 != debug && -z $NIC ]] || need_rxe
 	quietly "build${RV_COVERAGE:+_instrumented}_module" ${RV_KUNIT:+"${KUNIT_BUILD[@]}"} ||
 		die "the module does not build"
 	quietly build_tools || die "the tools do not build"

@@ -62,6 +62,11 @@ download_kernel() {
 	echo "$version" >version
 }
 
+# Gives the rxe of an older series what the selftests need.
+backport() {
+	patch --directory="$PACKAGES/source" --strip=1 --input="$CHECKOUT/tests/stand-in/backports/$1.patch"
+}
+
 download_source() {
 	local dir=$1 version
 	fetch_package_lists deb-src "$SUITE-backports"
@@ -71,11 +76,11 @@ download_source() {
 	apt-get source --download-only "linux=$version"
 	dpkg-source --no-copy --extract linux_*.dsc source
 	rm linux_*
-	[[ -e source/drivers/infiniband/sw/rxe/rxe_ns.c ]] ||
-		patch --directory=source --strip=1 --input="$CHECKOUT/tests/stand-in/rxe-namespaces.patch"
-	! grep -q 'iova + length > ' source/drivers/infiniband/sw/rxe/rxe_mr.c ||
-		patch --directory=source --strip=1 --input="$CHECKOUT/tests/stand-in/rxe-wrapping-range.patch"
-	echo "$version" >version
+	cd source/drivers/infiniband/sw/rxe || return
+	[[ -e rxe_ns.c ]] || backport namespaces
+	! grep -q 'iova + length > ' rxe_mr.c || backport wrapping-range
+	grep -q 'pkt ? RESPST_CLEANUP' rxe_resp.c || backport repeated-packet
+	echo "$version" >"$dir/version"
 }
 
 build_stock_kernel() {
@@ -191,7 +196,7 @@ build_rxe() {
 	"${KERNEL_MAKE[@]}" -j"$(nproc)" M="$dir" CONFIG_RDMA_RXE=m modules
 }
 
-# Sets RXE_MODULE to the patched rxe for the debug kernel, which has none of its own.
+# Sets RXE_MODULE to the patched rxe. The debug kernel has no other.
 # It is built apart so that a changed patch does not cost a kernel.
 need_rxe() {
 	local dir
