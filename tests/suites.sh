@@ -15,7 +15,7 @@ SOAK_SUITES=(
 	models campaigns slow-debug two-node-debug campaigns-debug fuzz-debug
 	psm3-modes psm3-jobs psm3-faults psm3-gpu no-kernel-mode-debug mpi rvctl
 	profiles-debug profile-campaigns-debug profile-psm3-debug breakages-debug
-	older-kernel interim-kernels newest-rustc packages rpm in-tree clone vm
+	older-kernel interim-kernels newest-rustc packages rpm in-tree long-term-kernel clone vm
 )
 
 . "${BASH_SOURCE[0]%/*}/stand-in/suites.sh"
@@ -211,6 +211,10 @@ soak_rpm() {
 
 soak_in_tree() {
 	check tests/install/in-tree
+}
+
+soak_long_term_kernel() {
+	ktap tests/install/long-term-kernel
 }
 
 soak_clone() {

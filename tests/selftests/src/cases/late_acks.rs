@@ -179,7 +179,9 @@ fn lose_no_write_of_a_lane(env: &Env) {
         println!("the second write ended with status {}", second.status);
         assert_fields!(second, kind: RV_WC_RDMA_WRITE, wr_id: 1);
         if second.status != 0 {
-            assert_eq!(u32::from(second.status), IBV_WC_REM_INV_REQ_ERR);
+            // The receiver's lane fails too, and its DREQ may be handled before the NAK.
+            let possible = [IBV_WC_REM_INV_REQ_ERR, IBV_WC_WR_FLUSH_ERR];
+            assert!(possible.contains(&second.status.into()));
             server.wait_recovered(posted.unwrap());
             client.wait_recovered(posted.unwrap());
         }
