@@ -45,6 +45,7 @@ add_kernel() {
 	[[ $ICOUNT ]] || options+=("tsc_early_khz=$(awk '/^bogomips/ { print int($3 * 500); exit }' /proc/cpuinfo)")
 	# Instruction counts are to be those of a kernel as shipped.
 	[[ $ICOUNT ]] || options+=(mitigations=off)
+	[[ -z $NIC ]] || options+=(intel_iommu=on iommu.strict=1)
 	qemu+=(-kernel "$KERNEL/vmlinux" -initrd "$INITRAMFS" -append "${options[*]}")
 }
 
