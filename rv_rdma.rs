@@ -42,7 +42,7 @@ use channel::Refusal;
 use core::ops::Deref;
 use kernel::{
     prelude::*,
-    sync::atomic::{Atomic, Relaxed},
+    sync::atomic::{Atomic, AtomicFlag, Relaxed},
 };
 use send_queue::WaitingSlot;
 
@@ -84,6 +84,8 @@ pub(crate) struct Channels {
     channels: KVec<Shared<Channel>>,
     /// The lane to try first. Posts that race may take the same one, which does no harm.
     next: Atomic<u32>,
+    /// A short write has found another rank's writes on the next lane.
+    is_contended: AtomicFlag,
 }
 
 impl Channels {
@@ -92,6 +94,7 @@ impl Channels {
         Ok(Self {
             channels: KVec::with_capacity(count, GFP_KERNEL_ACCOUNT)?,
             next: Atomic::new(0),
+            is_contended: AtomicFlag::new(false),
         })
     }
 
@@ -102,12 +105,20 @@ impl Channels {
 
     /// The lane that `sender` keeps to with a write of `len` bytes, if it does.
     ///
-    /// Short writes gain nothing from more QPs, so ranks do better to stay out of each other's.
+    /// Short writes gain little from more QPs, so ranks that have met stay out of each other's.
     #[inline]
     pub(crate) fn own_lane(&self, sender: u32, len: u32) -> Option<usize> {
-        let next = self.get(self.next.load(Relaxed) as usize)?;
-        let is_contended = len <= SHORT_WRITE && next.is_used_by_another(sender);
-        is_contended.then(|| (sender as usize).checked_rem(self.len()))?
+        if len > SHORT_WRITE {
+            return None;
+        }
+        if !self.is_contended.load(Relaxed) {
+            let next = self.get(self.next.load(Relaxed) as usize)?;
+            if !next.is_used_by_another(sender) {
+                return None;
+            }
+            self.is_contended.store(true, Relaxed);
+        }
+        (sender as usize).checked_rem(self.len())
     }
 
     /// Posts one or more of `writes` as one chain on the next lane whose QP has room. If none has,

@@ -175,7 +175,8 @@ fn only_short_writes_keep_to_a_lane(env: &Env) {
         for _ in 0..ON_QP + 1 {
             assert_eq!(lane(&neighbour, PAGE), 1);
         }
-        assert_eq!([(); 6].map(|()| lane(server, PAGE)), [2, 3, 0, 0, 0, 0]);
+        // From then on the first keeps to its own too, though the next lane has only its writes.
+        assert_eq!([(); 6].map(|()| lane(server, PAGE)), [0; 6]);
         // These take turns, and pass over the full QP.
         assert_eq!([(); 4].map(|()| lane(&neighbour, PAGE + 1)), [2, 3, 0, 2]);
     });
