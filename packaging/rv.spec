@@ -57,9 +57,7 @@ Requires:       bindgen-cli
 Requires:       dkms
 Requires:       rust
 Requires:       rust-src
-# For --rpm_safe_upgrade.
-Requires:       %{_bindir}/ps
-Requires(post): dkms
+Requires(posttrans): dkms
 Requires(preun): dkms
 Recommends:     rv-tools
 
@@ -166,8 +164,9 @@ grep -qa "vermagic=%{kernel_version} " rv.ko
 %endif
 
 # A scriptlet cannot undo the installation, so a kernel that cannot take rv is only reported.
-%post dkms
-dkms add -m rv -v %{version} --rpm_safe_upgrade || :
+# This one follows the old package's removal, which may be of the same version.
+%posttrans dkms
+dkms add -m rv -v %{version} || :
 for headers in /lib/modules/*/build; do
     release=$(basename "$(dirname "$headers")")
     %{dkms_source}/scripts/check-kernel "$headers" &&
@@ -176,7 +175,7 @@ for headers in /lib/modules/*/build; do
 done
 
 %preun dkms
-dkms remove -m rv -v %{version} --all --rpm_safe_upgrade || :
+dkms remove -m rv -v %{version} --all || :
 
 # An upgrade keeps the kernels' Rust metadata, which takes minutes to make.
 %postun dkms
