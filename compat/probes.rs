@@ -39,4 +39,4 @@ use kernel::pr_err_once;
 use kernel::rbtree::CursorMut;
 
 #[cfg(set_once)]
-use kernel::sync::SetOnce;
+static SHARED: kernel::sync::SetOnce<u8> = kernel::sync::SetOnce::new();
