@@ -2,7 +2,9 @@
 # The driver is written for the newest kernel. This directory gives an older one what it lacks.
 
 # rv_probe LIST,COMPILE,PRINT: runs PRINT for each $name in LIST for which COMPILE succeeds.
+# A COMPILE that always fails would make every feature seem absent, so that stops the build.
 rv_probe = mkdir -p $(@D); \
+	name=nothing; $(2); \
 	for name in $$($(1)); do \
 		echo "Probing $$name" >&2; \
 		if $(2); then $(3); fi; \
@@ -15,8 +17,9 @@ quiet_cmd_rv_probe_c = PROBE   $@
 
 quiet_cmd_rv_probe_rust = PROBE   $@
       cmd_rv_probe_rust = $(call rv_probe,sed -n 's/^.\[cfg(\(.*\))\]$$/\1/p' $<, \
-	$(RUSTC) $(rust_flags) --cap-lints allow --cfg $$name --sysroot=/dev/null --extern kernel \
-		--crate-type rlib -L $(objtree)/rust --emit=metadata=$@.rmeta $<,echo "--cfg=has_$$name")
+	$(RUSTC) $(rust_flags) --cap-lints allow --cfg $$name -Zunstable-options --sysroot=/dev/null \
+		--extern kernel --crate-type rlib -L $(objtree)/rust --emit=metadata=$@.rmeta $<, \
+	echo "--cfg=has_$$name")
 
 $(obj)/compat/features.h: $(src)/compat/probes.c $(objtree)/include/generated/autoconf.h FORCE
 	$(call if_changed,rv_probe_c)
