@@ -72,6 +72,9 @@ struct ib_mr *rv_helper_reg_user_mr(struct ib_pd *pd, u64 start, u64 length,
 {
 	struct uverbs_attr_bundle attrs = PD_ATTR_BUNDLE(pd);
 
+	/* Not every kernel's ib_umem_get() refuses memory that would be bounced. */
+	if (pd->device->cc_dma_bounce)
+		return ERR_PTR(-EOPNOTSUPP);
 	attrs.driver_udata.inbuf = input;
 	attrs.driver_udata.inlen = input_len;
 	return pd->device->ops.reg_user_mr(pd, start, length, start, access,
