@@ -170,7 +170,7 @@ impl Channel {
         &self,
         state: &mut ChannelState,
         wc: &WorkCompletion,
-        tag: u16,
+        tag: u8,
         events: &mut EventBatch,
     ) {
         let (counters, flow) = (&mut state.counters, state.phase.flow());

@@ -147,7 +147,7 @@ pub(crate) struct CqReservation {
     pool: Arc<CqPool>,
     cq: Cq,
     channel: Shared<Channel>,
-    tag: u16,
+    tag: u8,
     _charge: Charge,
 }
 

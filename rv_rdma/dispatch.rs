@@ -52,7 +52,7 @@ pub(super) fn deliver_flushed(write: WriteContext, conn_handle: u64) {
 struct Received {
     immediate: u32,
     len: u32,
-    tag: u16,
+    tag: u8,
 }
 
 /// The events of one batch. Each list has room for all of them.
@@ -82,7 +82,7 @@ impl EventBatch {
     }
 
     #[inline]
-    pub(super) fn push_received(&mut self, tag: u16, immediate: u32, len: u32) {
+    pub(super) fn push_received(&mut self, tag: u8, immediate: u32, len: u32) {
         let _ = self.received.push_within_capacity(Received {
             immediate,
             len,
@@ -139,7 +139,7 @@ pub(super) struct CqLanes {
 
 impl CqLanes {
     #[inline]
-    fn get(&self, tag: u16) -> Option<&Channel> {
+    fn get(&self, tag: u8) -> Option<&Channel> {
         self.channels.get(usize::from(tag))?.as_deref()
     }
 }

@@ -215,7 +215,7 @@ impl QueuePair {
         pd: &Shared<ProtectionDomain>,
         cq: &Shared<CompletionQueue<H>>,
         depth: Depth,
-        tag: u16,
+        tag: u8,
         waker: Waker,
     ) -> Result<(Self, WorkQueues<W>)> {
         let events = Events {

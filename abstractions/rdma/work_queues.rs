@@ -4,6 +4,9 @@
 //!
 //! Every request is signalled, and a queue completes in order, so the next send completion of a
 //! queue pair always belongs to its oldest send. That also makes draining a matter of counting.
+//!
+//! The irdma of Linux 6.18 and 7.0 also flushes the padding of its send queue, under the IDs of
+//! sends that ended long ago. So sends are numbered, and only the oldest one's number counts.
 
 use super::{
     cq::WorkCompletion,
@@ -25,17 +28,20 @@ use kernel::{
 pub(crate) const WRITE_CHAIN: usize = 16;
 const RECEIVE_CHAIN: usize = 32;
 
-// A request's ID is the caller's tag, a serial number of the queue pair, and the queue.
-const TAG_SHIFT: u32 = 48;
+// From its top, a request's ID is the caller's tag, a serial number of the queue pair, the number
+// of a send, which wraps, and a bit for a receive.
+const TAG_SHIFT: u32 = 56;
+const SERIAL_STEP: u64 = 1 << 15;
+const SEND_STEP: u64 = 2;
 const RECEIVE: u64 = 1;
 const SPENT: u64 = 0;
-static NEXT_SERIAL: Atomic<u64> = Atomic::new(SPENT + RECEIVE + 1);
+static NEXT_SERIAL: Atomic<u64> = Atomic::new(SPENT + SERIAL_STEP);
 
 impl WorkCompletion {
     /// The tag of the [`WorkQueues`] that the request was posted on.
     #[inline]
-    pub(crate) fn tag(&self) -> u16 {
-        (self.id() >> TAG_SHIFT) as u16
+    pub(crate) fn tag(&self) -> u8 {
+        (self.id() >> TAG_SHIFT) as u8
     }
 }
 
@@ -74,7 +80,8 @@ pub(crate) enum Completed<W> {
 ///
 /// The `sends` slots from `oldest` on, wrapping, are the sends that the device may still be
 /// working on, in order. Their sources are only ever borrowed immutably, so the regions that they
-/// have named stay alive. No other queue pair's requests have the ID `id`.
+/// have named stay alive. No other queue pair's requests have an ID from `id` up to
+/// `id + SERIAL_STEP`.
 ///
 /// # Examples
 ///
@@ -113,18 +120,20 @@ pub(crate) struct WorkQueues<W> {
     /// Leaked unless the queue pair is known to be destroyed.
     slots: ManuallyDrop<KVVec<Option<Completed<W>>>>,
     oldest: usize,
+    /// How many sends have completed, wrapping.
+    retired: u16,
     sends: usize,
     receives: u32,
     depth: Depth,
 }
 
 impl<W: WriteSource> WorkQueues<W> {
-    pub(super) fn new(qp: &Shared<QpResources>, depth: Depth, tag: u16) -> Result<Self> {
+    pub(super) fn new(qp: &Shared<QpResources>, depth: Depth, tag: u8) -> Result<Self> {
         let mut slots = KVVec::with_capacity(depth.sends as usize, GFP_KERNEL_ACCOUNT)?;
         for _ in 0..depth.sends {
             slots.push_within_capacity(None).map_err(|_| ENOMEM)?;
         }
-        let serial = NEXT_SERIAL.fetch_add(RECEIVE + 1, Relaxed);
+        let serial = NEXT_SERIAL.fetch_add(SERIAL_STEP, Relaxed);
         if serial >> TAG_SHIFT != 0 {
             return Err(ENOSPC);
         }
@@ -134,6 +143,7 @@ impl<W: WriteSource> WorkQueues<W> {
             id: (u64::from(tag) << TAG_SHIFT) | serial,
             slots: ManuallyDrop::new(slots),
             oldest: 0,
+            retired: 0,
             sends: 0,
             receives: 0,
             depth,
@@ -170,11 +180,25 @@ impl<W: WriteSource> WorkQueues<W> {
         mem::replace(self.slots.get_mut(position)?, slot)
     }
 
+    /// The ID of the send that is `distance` after the oldest.
     #[inline]
-    fn send_request(&self, opcode: bindings::ib_wr_opcode, data: u32) -> bindings::ib_send_wr {
+    fn send_id(&self, distance: usize) -> u64 {
+        let number = self.retired.wrapping_add(distance as u16);
+        self.id | (u64::from(number) * SEND_STEP % SERIAL_STEP)
+    }
+
+    /// A request that follows the sends in flight, and `ahead` more.
+    #[inline]
+    fn send_request(
+        &self,
+        ahead: usize,
+        opcode: bindings::ib_wr_opcode,
+        data: u32,
+    ) -> bindings::ib_send_wr {
+        let wr_id = self.send_id(self.sends + ahead);
         bindings::ib_send_wr {
             next: ptr::null_mut(),
-            __bindgen_anon_1: bindings::ib_send_wr__bindgen_ty_1 { wr_id: self.id },
+            __bindgen_anon_1: bindings::ib_send_wr__bindgen_ty_1 { wr_id },
             sg_list: ptr::null_mut(),
             num_sge: 0,
             opcode,
@@ -218,7 +242,7 @@ impl<W: WriteSource> WorkQueues<W> {
             unsafe {
                 let link = first.add(count);
                 let mut wr =
-                    self.send_request(bindings::IB_WR_RDMA_WRITE_WITH_IMM, write.immediate);
+                    self.send_request(count, bindings::IB_WR_RDMA_WRITE_WITH_IMM, write.immediate);
                 wr.sg_list = &raw mut (*link).segment;
                 // To some devices a segment of length 0 means 2 GiB.
                 wr.num_sge = (write.len != 0).into();
@@ -281,8 +305,8 @@ impl<W: WriteSource> WorkQueues<W> {
             return Err(ENOMEM);
         }
         let request = match immediate {
-            Some(data) => self.send_request(bindings::IB_WR_SEND_WITH_IMM, data),
-            None => self.send_request(bindings::IB_WR_SEND, 0),
+            Some(data) => self.send_request(0, bindings::IB_WR_SEND_WITH_IMM, data),
+            None => self.send_request(0, bindings::IB_WR_SEND, 0),
         };
         // SAFETY: The request is well formed, and names no memory.
         to_result(unsafe {
@@ -336,11 +360,11 @@ impl<W: WriteSource> WorkQueues<W> {
         Ok(())
     }
 
-    /// Retires the request that `completion` is for. `None` if it is another queue pair's.
+    /// Retires the request that `completion` is for. `None` if that is none of its own in flight.
     #[inline]
     pub(crate) fn retire(&mut self, completion: &mut WorkCompletion) -> Option<Completed<W>> {
         let id = completion.id();
-        if id & !RECEIVE != self.id {
+        if id != self.id | RECEIVE && id != self.send_id(0) {
             return None;
         }
         // Used a second time, it would let go of a send that is still in flight.
@@ -353,6 +377,7 @@ impl<W: WriteSource> WorkQueues<W> {
         self.sends = self.sends.checked_sub(1)?;
         let slot = self.replace(0, None);
         self.oldest = self.position(1);
+        self.retired = self.retired.wrapping_add(1);
         slot
     }
 

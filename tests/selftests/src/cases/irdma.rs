@@ -8,6 +8,7 @@ use crate::fixture::{
     system::{KernelLog, rv_resources},
 };
 use std::time::{Duration, Instant};
+use verbs::sys::{IBV_WC_REM_ACCESS_ERR, IBV_WC_WR_FLUSH_ERR};
 
 pub const TESTS: &[Test] = tests![
     queues_and_page_lists_stay_within_its_limits.group(Group::StandIn),
@@ -34,8 +35,9 @@ fn queues_and_page_lists_stay_within_its_limits(env: &Env) {
     register(2 * MIB).unwrap();
 }
 
+/// A completion of the send queue's padding is among them, and ends none.
 fn late_flushes_end_every_write(env: &Env) {
-    const WRITES: u32 = 16;
+    const WRITES: u32 = 12;
     let device = add_device("irdma");
     let config = changed(env.new_job(), |job| job.lanes = 1);
     let pair = Pair::connect(&device.ports, &config);
@@ -47,7 +49,9 @@ fn late_flushes_end_every_write(env: &Env) {
         let (accepted, _) = from.post_batch(&writes).unwrap();
         for id in 0..accepted as u64 {
             let event = from.next_event();
-            assert!(event.wr_id == id && event.status != 0, "{event:?}");
+            let possible = [IBV_WC_REM_ACCESS_ERR, IBV_WC_WR_FLUSH_ERR];
+            let has_failed = possible.contains(&event.status.into());
+            assert!(event.wr_id == id && has_failed, "{event:?}");
         }
         from.wait_counts(count + 1);
         to.wait_counts(count + 1);
