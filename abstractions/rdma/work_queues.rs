@@ -2,14 +2,16 @@
 
 //! Posting requests, and matching completions to them.
 //!
-//! Every request is signalled, and a queue completes in order, so the next send completion of a
-//! queue pair always belongs to its oldest send. That also makes draining a matter of counting.
+//! Every request is signalled, and a queue completes in order, so each send completion of a queue
+//! pair ends its oldest send. That also makes draining a matter of counting.
 //!
 //! The irdma of Linux 6.18 and 7.0 also flushes the padding of its send queue, under the IDs of
-//! sends that ended long ago. So sends are numbered, and only the oldest one's number counts.
+//! sends that succeeded earlier. So sends are numbered, and those completions are ignored, but for
+//! the rare one whose number has come round again. Failed sends are only counted, since mlx5 can
+//! repeat their IDs and irdma can reorder them.
 
 use super::{
-    cq::WorkCompletion,
+    cq::{Status, WorkCompletion},
     mr::Region,
     qp::{Depth, QpResources},
 };
@@ -31,7 +33,7 @@ const RECEIVE_CHAIN: usize = 32;
 // From its top, a request's ID is the caller's tag, a serial number of the queue pair, the number
 // of a send, which wraps, and a bit for a receive.
 const TAG_SHIFT: u32 = 56;
-const SERIAL_STEP: u64 = 1 << 15;
+const SERIAL_STEP: u64 = SEND_STEP << u16::BITS;
 const SEND_STEP: u64 = 2;
 const RECEIVE: u64 = 1;
 const SPENT: u64 = 0;
@@ -80,8 +82,7 @@ pub(crate) enum Completed<W> {
 ///
 /// The `sends` slots from `oldest` on, wrapping, are the sends that the device may still be
 /// working on, in order. Their sources are only ever borrowed immutably, so the regions that they
-/// have named stay alive. No other queue pair's requests have an ID from `id` up to
-/// `id + SERIAL_STEP`.
+/// have named stay alive. No other queue pair's requests have the serial number in `id`.
 ///
 /// # Examples
 ///
@@ -120,9 +121,10 @@ pub(crate) struct WorkQueues<W> {
     /// Leaked unless the queue pair is known to be destroyed.
     slots: ManuallyDrop<KVVec<Option<Completed<W>>>>,
     oldest: usize,
-    /// How many sends have completed, wrapping.
-    retired: u16,
     sends: usize,
+    /// How many sends there have been, and how many have succeeded. Both wrap.
+    posted: u16,
+    succeeded: u16,
     receives: u32,
     depth: Depth,
 }
@@ -143,8 +145,9 @@ impl<W: WriteSource> WorkQueues<W> {
             id: (u64::from(tag) << TAG_SHIFT) | serial,
             slots: ManuallyDrop::new(slots),
             oldest: 0,
-            retired: 0,
             sends: 0,
+            posted: 0,
+            succeeded: 0,
             receives: 0,
             depth,
         })
@@ -180,13 +183,6 @@ impl<W: WriteSource> WorkQueues<W> {
         mem::replace(self.slots.get_mut(position)?, slot)
     }
 
-    /// The ID of the send that is `distance` after the oldest.
-    #[inline]
-    fn send_id(&self, distance: usize) -> u64 {
-        let number = self.retired.wrapping_add(distance as u16);
-        self.id | (u64::from(number) * SEND_STEP % SERIAL_STEP)
-    }
-
     /// A request that follows the sends in flight, and `ahead` more.
     #[inline]
     fn send_request(
@@ -195,7 +191,7 @@ impl<W: WriteSource> WorkQueues<W> {
         opcode: bindings::ib_wr_opcode,
         data: u32,
     ) -> bindings::ib_send_wr {
-        let wr_id = self.send_id(self.sends + ahead);
+        let wr_id = self.id | (u64::from(self.posted.wrapping_add(ahead as u16)) * SEND_STEP);
         bindings::ib_send_wr {
             next: ptr::null_mut(),
             __bindgen_anon_1: bindings::ib_send_wr__bindgen_ty_1 { wr_id },
@@ -286,6 +282,7 @@ impl<W: WriteSource> WorkQueues<W> {
             // INVARIANT: It is the newest send.
             self.sends += 1;
         }
+        self.posted = self.posted.wrapping_add(accepted as u16);
         match accepted {
             0 => Err(Error::from_errno(status)),
             _ => Ok(accepted),
@@ -316,6 +313,7 @@ impl<W: WriteSource> WorkQueues<W> {
         // INVARIANT: It is the newest send.
         self.replace(self.sends, Some(slot));
         self.sends += 1;
+        self.posted = self.posted.wrapping_add(1);
         Ok(())
     }
 
@@ -360,11 +358,15 @@ impl<W: WriteSource> WorkQueues<W> {
         Ok(())
     }
 
-    /// Retires the request that `completion` is for. `None` if that is none of its own in flight.
+    fn has_succeeded(&self, number: u16) -> bool {
+        number.wrapping_sub(self.succeeded) >= self.posted.wrapping_sub(self.succeeded)
+    }
+
+    /// Retires the request that `completion` is for. `None` if it is another queue pair's, or padding.
     #[inline]
     pub(crate) fn retire(&mut self, completion: &mut WorkCompletion) -> Option<Completed<W>> {
         let id = completion.id();
-        if id != self.id | RECEIVE && id != self.send_id(0) {
+        if id & !(SERIAL_STEP - 1) != self.id {
             return None;
         }
         // Used a second time, it would let go of a send that is still in flight.
@@ -373,11 +375,15 @@ impl<W: WriteSource> WorkQueues<W> {
             self.receives = self.receives.checked_sub(1)?;
             return Some(Completed::Receive);
         }
+        if completion.status() == Status::SUCCESS {
+            self.succeeded = self.succeeded.wrapping_add(1);
+        } else if self.has_succeeded((id / SEND_STEP) as u16) {
+            return None;
+        }
         // INVARIANT: The device has finished with the oldest send.
         self.sends = self.sends.checked_sub(1)?;
         let slot = self.replace(0, None);
         self.oldest = self.position(1);
-        self.retired = self.retired.wrapping_add(1);
         slot
     }
 

@@ -42,6 +42,12 @@ fn late_flushes_end_every_write(env: &Env) {
     let config = changed(env.new_job(), |job| job.lanes = 1);
     let pair = Pair::connect(&device.ports, &config);
     for (from, to) in pair.both_ways() {
+        // Padding has the ID of a write only once the queue has gone round.
+        for id in 0..300 {
+            from.post(from.write(to.inbox(), 8, id));
+            from.expect_sent();
+            to.expect_received();
+        }
         let before = device_counter(&from.port, "late_flushes");
         let mut writes = Vec::from_iter((0..WRITES).map(|id| from.batch_write(sink(to), id)));
         (writes[0].length, writes[0].rkey) = (8, writes[0].rkey ^ 0x80);
