@@ -200,6 +200,7 @@ build_rxe() {
 # It is built apart so that a changed patch does not cost a kernel.
 need_rxe() {
 	local dir
+	[[ $KERNEL != "$CACHE/linux-$SERIES-small-"* ]] || die "there is no stand-in for Linux $SERIES"
 	dir=$KERNEL/rxe-$(cat "${RXE_PATCHES[@]}" | digest)
 	cached "$dir" "building rxe" build_rxe
 	# shellcheck disable=SC2034 # For the caller.
