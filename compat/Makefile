@@ -19,7 +19,7 @@ quiet_cmd_rv_probe_rust = PROBE   $@
       cmd_rv_probe_rust = $(call rv_probe,sed -n 's/^.\[cfg(\(.*\))\]$$/\1/p' $<, \
 	$(RUSTC) $(rust_flags) --cap-lints allow --cfg $$name -Zunstable-options --sysroot=/dev/null \
 		--extern kernel --crate-type rlib -L $(objtree)/rust --emit=metadata=$@.rmeta $<, \
-	echo "--cfg=has_$$name")
+		echo "--cfg=has_$$name")
 
 $(obj)/compat/features.h: $(src)/compat/probes.c $(objtree)/include/generated/autoconf.h FORCE
 	$(call if_changed,rv_probe_c)

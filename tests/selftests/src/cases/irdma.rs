@@ -37,7 +37,7 @@ fn queues_and_page_lists_stay_within_its_limits(env: &Env) {
 
 /// A completion of the send queue's padding is among them, and ends none.
 fn late_flushes_end_every_write(env: &Env) {
-    const WRITES: u32 = 12;
+    const WRITES: u32 = 16;
     let device = add_device("irdma");
     let config = changed(env.new_job(), |job| job.lanes = 1);
     let pair = Pair::connect(&device.ports, &config);
